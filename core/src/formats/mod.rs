@@ -1,0 +1,152 @@
+//! Weight formats, each described once.
+//!
+//! A format says where the bits of a block lie and what they mean. Everything else is derived
+//! from that: decoding on the host, repacking, and the decoder inside every backend's kernels.
+//! The blocks are ggml's; only the descriptions are ours.
+
+mod bits;
+mod float;
+mod q3_k;
+mod q4_0;
+mod q4_k;
+mod q5_0;
+mod q5_1;
+mod q5_k;
+mod q6_k;
+mod q8_0;
+
+use std::fmt;
+
+pub use bits::Bits;
+pub use float::{BF16, F16, F32};
+pub use {q3_k::Q3_K, q4_0::Q4_0, q4_k::Q4_K, q5_0::Q5_0, q5_1::Q5_1};
+pub use {q5_k::Q5_K, q6_k::Q6_K, q8_0::Q8_0};
+
+use crate::expr::{Expr, Scalar, Var};
+
+/// Every supported format.
+pub static ALL: &[&Format] =
+    &[&F32, &F16, &BF16, &Q8_0, &Q4_0, &Q5_0, &Q5_1, &Q3_K, &Q4_K, &Q5_K, &Q6_K];
+
+/// The format with this GGUF type number.
+pub fn by_id(id: u32) -> Option<&'static Format> {
+    ALL.iter().copied().find(|format| format.id == id)
+}
+
+/// A way of storing weights, in blocks.
+pub struct Format {
+    /// The name that GGUF tools use.
+    pub name: &'static str,
+    /// The GGUF type number.
+    pub id: u32,
+    /// Weights in a block.
+    pub block: usize,
+    /// Bytes in a block.
+    pub bytes: usize,
+    /// What a block's bits mean.
+    pub coding: Coding,
+}
+
+/// What a block's bits mean.
+pub enum Coding {
+    /// A block is one float: this expression of its bits, which are field 0.
+    Float(fn() -> Expr),
+    /// A block is small integer codes with scales.
+    Quantized(Quantized),
+}
+
+/// Weights of the form `scale * (code - zero) - min`.
+pub struct Quantized {
+    /// The pieces of each weight's code, from its low bits up; each is 1, 2, 4 or 8 bits wide.
+    /// An 8-bit code is signed, and narrower ones are not.
+    pub planes: &'static [Bits],
+    /// The values that scales and minimums are made of.
+    pub fields: &'static [Field],
+    /// The code that stands for zero.
+    pub zero: u8,
+    /// The scale, as an expression of the fields.
+    pub scale: fn() -> Expr,
+    /// The minimum, as an expression of the fields.
+    pub min: Option<fn() -> Expr>,
+}
+
+/// A value of at most 16 bits that consecutive weights share.
+pub struct Field {
+    /// How many weights share it: 16, or a multiple of 32.
+    pub span: usize,
+    /// Its pieces, from the low bits up.
+    pub pieces: &'static [Bits],
+}
+
+/// The raw bits of a format's n-th field.
+fn field(n: usize) -> Expr {
+    Var::Field(n).into()
+}
+
+impl Format {
+    /// The bytes that `weights` weights take, a whole number of blocks.
+    pub fn size_of(&self, weights: usize) -> usize {
+        weights / self.block * self.bytes
+    }
+
+    /// The description of the codes, unless this is a float format.
+    pub fn quantized(&self) -> Option<&Quantized> {
+        if let Coding::Quantized(quantized) = &self.coding { Some(quantized) } else { None }
+    }
+
+    /// Decodes whole blocks. This defines what the format means.
+    pub fn decode(&self, data: &[u8], out: &mut [f32]) {
+        assert_eq!(data.len(), self.size_of(out.len()));
+        let blocks = data.chunks_exact(self.bytes).zip(out.chunks_exact_mut(self.block));
+        match &self.coding {
+            Coding::Float(value) => {
+                let value = value();
+                for (block, out) in blocks {
+                    let bits =
+                        block.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
+                    out[0] = value.eval(&|_| Scalar::U32(bits)).float();
+                }
+            }
+            Coding::Quantized(q) => {
+                let (scale, min, group) = ((q.scale)(), q.min.map(|min| min()), q.group());
+                for (block, out) in blocks {
+                    for (start, out) in (0..).step_by(group).zip(out.chunks_exact_mut(group)) {
+                        let fields = |var: Var| q.field_at(var, block, start);
+                        let scale = scale.eval(&fields).float();
+                        let min = min.as_ref().map_or(0.0, |min| min.eval(&fields).float());
+                        for (i, out) in (start..).zip(out) {
+                            let code = Bits::gather(q.planes, block, i) as i8;
+                            *out = scale * (f32::from(code) - f32::from(q.zero)) - min;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Quantized {
+    /// How many weights share a scale and a minimum: 16 or 32.
+    pub fn group(&self) -> usize {
+        self.fields.iter().map(|field| field.span).fold(32, usize::min)
+    }
+
+    fn field_at(&self, var: Var, block: &[u8], weight: usize) -> Scalar {
+        let Var::Field(n) = var else { panic!("a format cannot mention {var}") };
+        Bits::gather(self.fields[n].pieces, block, weight / self.fields[n].span).into()
+    }
+}
+
+impl PartialEq for Format {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Format {}
+
+impl fmt::Debug for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}

@@ -1,0 +1,98 @@
+//! Constant tensors: a format, a shape and bytes that live in a mapped file or in memory.
+
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use crate::formats::{self, Format};
+
+/// A cheaply cloned range of immutable bytes.
+#[derive(Clone)]
+pub struct Bytes {
+    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// Takes over a vector or a file mapping.
+    pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..owner.as_ref().len(), owner: Arc::new(owner) }
+    }
+
+    /// A part of these bytes, or `None` if `range` does not lie within them.
+    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
+        self.get(range.clone())?;
+        let range = self.range.start + range.start..self.range.start + range.end;
+        Some(Self { owner: self.owner.clone(), range })
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &(*self.owner).as_ref()[self.range.clone()]
+    }
+}
+
+/// A named constant, stored row after row as its format's blocks.
+#[derive(Clone)]
+pub struct Tensor {
+    /// Identifies the tensor within a model: backends keep one copy per name.
+    pub name: String,
+    /// How the bytes encode numbers.
+    pub format: &'static Format,
+    /// Dimensions, outermost first: a matrix is `[rows, width]`. GGUF lists them in reverse.
+    pub shape: Vec<usize>,
+    /// Exactly `rows() * format.size_of(width())` bytes, at any alignment.
+    pub data: Bytes,
+}
+
+impl Tensor {
+    /// An F32 tensor that holds `values`.
+    pub fn from_f32(name: impl Into<String>, shape: &[usize], values: &[f32]) -> Self {
+        assert_eq!(values.len(), shape.iter().product::<usize>());
+        let data = Bytes::new(bytemuck::cast_slice::<f32, u8>(values).to_vec());
+        Self { name: name.into(), format: &formats::F32, shape: shape.to_vec(), data }
+    }
+
+    /// The innermost dimension.
+    pub fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// The product of all other dimensions.
+    pub fn rows(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
+    }
+
+    /// The blocks of one row.
+    pub fn row(&self, row: usize) -> &[u8] {
+        let size = self.format.size_of(self.width());
+        &self.data[row * size..][..size]
+    }
+
+    /// Some consecutive rows, as a matrix with a name of its own.
+    pub fn shard(&self, rows: Range<usize>) -> Self {
+        let size = self.format.size_of(self.width());
+        Self {
+            name: format!("{}[{rows:?}]", self.name),
+            format: self.format,
+            shape: vec![rows.len(), self.width()],
+            data: self.data.slice(rows.start * size..rows.end * size).expect("rows are in range"),
+        }
+    }
+
+    /// Every value, decoded.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.width()];
+        self.format.decode(&self.data, &mut values);
+        values
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}{:?}", self.name, self.format.name, self.shape)
+    }
+}

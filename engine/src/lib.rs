@@ -1,0 +1,1 @@
+//! Runs quantized language models (GGUF) on one GPU or the CPU.
