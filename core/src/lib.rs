@@ -2,5 +2,7 @@
 //! kernel expression IR, plans, and the contract between plans and backends.
 
 pub mod expr;
+mod file;
 pub mod formats;
+pub mod gguf;
 pub mod tensor;

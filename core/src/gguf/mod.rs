@@ -1,0 +1,90 @@
+//! GGUF files: metadata, a table of tensors, then their data.
+//!
+//! Versions 2 and 3 are read and version 3 is written, little-endian only. Tensors borrow from
+//! the mapped file, so opening one reads no weights.
+
+mod error;
+mod metadata;
+mod read;
+mod value;
+mod write;
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+pub use error::Error;
+pub use metadata::{FromValue, Metadata};
+pub use value::{Array, Value};
+pub use write::{Entry, Writer, write};
+
+use crate::tensor::{Bytes, Tensor};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+
+/// An open GGUF file.
+#[derive(Debug)]
+pub struct Gguf {
+    /// The version of the container: 2 or 3.
+    pub version: u32,
+    /// The key-value pairs, in the file's order.
+    pub metadata: Metadata,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+    unsupported: Vec<Unsupported>,
+}
+
+/// A tensor stored in a type that has no [`Format`](crate::formats::Format).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported {
+    /// The tensor's name.
+    pub name: String,
+    /// The type's name, such as `IQ2_XS`, or `type 99` if it is unheard of.
+    pub type_name: String,
+}
+
+impl Gguf {
+    /// Maps and parses a file. Errors start with its path.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let gguf = crate::file::map(path).map_err(Error::Io).and_then(Self::from_bytes);
+        gguf.map_err(|cause| Error::InFile { path: path.into(), cause: cause.into() })
+    }
+
+    /// Parses a file's contents.
+    pub fn from_bytes(bytes: Bytes) -> Result<Self, Error> {
+        read::parse(&bytes)
+    }
+
+    /// The tensor of this name, unless it is absent or of an unsupported type.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// Every tensor of a supported type, in the file's order.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// Every other tensor.
+    pub fn unsupported(&self) -> &[Unsupported] {
+        &self.unsupported
+    }
+
+    /// Fails unless [`tensors`](Self::tensors) holds all of the model's weights.
+    pub fn require_supported(&self) -> Result<(), Error> {
+        if let Some(parts @ 2..) = self.metadata.optional("split.count")? {
+            return Err(Error::Split { parts });
+        }
+        let types: BTreeSet<_> = self.unsupported.iter().map(|t| t.type_name.clone()).collect();
+        if types.is_empty() { Ok(()) } else { Err(Error::UnsupportedTypes(Vec::from_iter(types))) }
+    }
+}
+
+/// The boundary that each tensor's data starts on.
+fn alignment(metadata: &Metadata) -> Result<usize, Error> {
+    let alignment: usize = metadata.optional("general.alignment")?.unwrap_or(32);
+    if alignment.is_power_of_two() && alignment <= 1 << 20 {
+        Ok(alignment)
+    } else {
+        Err(Error::Damaged(format!("the alignment {alignment} is not a power of two up to 1 MiB")))
+    }
+}

@@ -1,0 +1,188 @@
+//! GGUF files: round trips, and a clear message for each kind of bad file.
+
+use std::fs;
+
+use whipcrack_core::formats::{F32, Q8_0};
+use whipcrack_core::gguf::{self, Entry, Error, Gguf, Metadata, Writer};
+use whipcrack_core::tensor::{Bytes, Tensor};
+
+fn metadata() -> Metadata {
+    let mut metadata = Metadata::default();
+    metadata.insert("name", "tiny");
+    metadata.insert("narrow", 7_u8);
+    metadata.insert("wide", 1_u64 << 40);
+    metadata.insert("negative", -1_i16);
+    metadata.insert("epsilon", 0.5_f64);
+    metadata.insert("flag", true);
+    metadata.insert("tokens", vec![String::from("é"), String::from("\n")]);
+    metadata.insert("types", vec![1, 2, 3, 4, 5]);
+    metadata.insert("scores", vec![0.25_f32]);
+    metadata
+}
+
+/// A file with three tensors. The last one ends the file, with no padding.
+fn file(metadata: &Metadata) -> Vec<u8> {
+    let data = Bytes::new(Vec::from_iter(0..68));
+    let tensors = [
+        Tensor::from_f32("first", &[3], &[1.0, 2.0, 3.0]),
+        Tensor { name: "second".into(), format: &Q8_0, shape: vec![2, 32], data },
+        Tensor::from_f32("third", &[2, 8], &[4.0; 16]),
+    ];
+    let mut bytes = Vec::new();
+    gguf::write(&mut bytes, metadata, &tensors).unwrap();
+    bytes
+}
+
+/// The file, with `patch` written `skip` bytes after the first occurrence of `marker`.
+fn patched(mut bytes: Vec<u8>, marker: &str, skip: usize, patch: &[u8]) -> Vec<u8> {
+    let at = bytes.windows(marker.len()).position(|w| w == marker.as_bytes()).unwrap();
+    bytes[at + marker.len() + skip..][..patch.len()].copy_from_slice(patch);
+    bytes
+}
+
+fn parse(bytes: impl Into<Vec<u8>>) -> Result<Gguf, Error> {
+    Gguf::from_bytes(Bytes::new(bytes.into()))
+}
+
+#[track_caller]
+fn assert_says<T>(result: Result<T, Error>, words: &str) {
+    let message = result.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
+}
+
+#[test]
+fn what_is_written_is_read_back() {
+    for alignment in [8_u32, 32, 256] {
+        let mut metadata = metadata();
+        metadata.insert("general.alignment", alignment);
+        let gguf = parse(file(&metadata)).unwrap();
+        assert_eq!((gguf.version, &gguf.metadata), (3, &metadata));
+        let tensors = format!("{:?}", gguf.tensors());
+        assert_eq!(tensors, "[first: F32[3], second: Q8_0[2, 32], third: F32[2, 8]]");
+        assert_eq!(*gguf.tensor("second").unwrap().data, Vec::from_iter(0..68));
+        assert_eq!(gguf.tensor("third").unwrap().to_f32(), [4.0; 16]);
+        gguf.require_supported().unwrap();
+    }
+}
+
+#[test]
+fn the_layout_is_the_specified_one() {
+    let mut metadata = Metadata::default();
+    metadata.insert("k", vec![9_u16]);
+    let mut bytes = Vec::new();
+    gguf::write(&mut bytes, &metadata, &[Tensor::from_f32("t", &[1, 2], &[1.0, -2.0])]).unwrap();
+    let (int, long) = (u32::to_le_bytes, u64::to_le_bytes);
+    let header: &[&[u8]] = &[b"GGUF", &int(3), &long(1), &long(1)];
+    let pair: &[&[u8]] = &[&long(1), b"k", &int(9), &int(2), &long(1), &[9, 0]];
+    let table: &[&[u8]] = &[&long(1), b"t", &int(2), &long(2), &long(1), &int(0), &long(0)];
+    let data: &[&[u8]] = &[&[0; 4], &int(0x3f80_0000), &int(0xc000_0000), &[0; 24]];
+    assert_eq!(bytes, [header, pair, table, data].concat().concat());
+}
+
+#[test]
+fn values_convert_where_they_fit() {
+    let m = metadata();
+    assert_eq!(m.get::<u32>("narrow").unwrap(), 7);
+    assert_eq!(m.get::<usize>("wide").unwrap(), 1 << 40);
+    assert_eq!(m.get::<f32>("epsilon").unwrap(), 0.5);
+    assert_eq!(m.get::<&[i32]>("types").unwrap(), [1, 2, 3, 4, 5]);
+    assert_eq!(m.optional::<bool>("absent").unwrap(), None);
+    assert_says(m.get::<bool>("absent"), "lacks `absent`");
+    assert_says(m.get::<u32>("wide"), "`wide` should be an unsigned 32-bit integer");
+    assert_says(m.optional::<usize>("negative"), "but is -1");
+    assert_says(m.get::<&str>("types"), "but is [1, 2, 3, 4, ...] (5 items)");
+    assert_says(m.get::<&[f32]>("tokens"), r#"but is ["é", "\n"]"#);
+}
+
+#[test]
+fn every_cut_is_reported_as_truncation() {
+    let whole = file(&metadata());
+    let mut parts = Vec::new();
+    for length in 1..whole.len() {
+        let Err(Error::Truncated { part, expected, actual }) = parse(&whole[..length]) else {
+            panic!("a cut at {length} is not a truncation");
+        };
+        assert!(actual == length && length < expected && expected <= whole.len());
+        assert!(part != "tensor data" || expected == whole.len());
+        parts.push(part);
+    }
+    parts.dedup();
+    assert_eq!(parts, ["header", "metadata", "tensor table", "tensor data"]);
+}
+
+#[test]
+fn no_damaged_byte_causes_a_panic() {
+    let whole = file(&metadata());
+    for (at, byte) in (0..whole.len()).flat_map(|at| [0, 1, 0x0f, 0x80, 0xff].map(|b| (at, b))) {
+        let mut bytes = whole.clone();
+        bytes[at] = byte;
+        for tensor in parse(bytes).iter().flat_map(Gguf::tensors) {
+            assert!(!tensor.to_f32().is_empty());
+        }
+    }
+}
+
+#[test]
+fn other_files_and_versions_are_named() {
+    assert_says(parse(""), "empty");
+    assert_says(parse("\n<!DOCTYPE html><html>"), "web page");
+    assert_says(parse("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer");
+    assert_says(parse("\x02\0\0\0\0\0\0\0{}"), "safetensors");
+    assert_says(parse("tjgg\x03\0\0\0"), "GGML");
+    assert_says(parse("hello"), "not a GGUF file");
+    let version = |bytes: [u8; 4]| parse(patched(file(&metadata()), "GGUF", 0, &bytes));
+    assert_eq!(version([2, 0, 0, 0]).unwrap().version, 2);
+    assert_says(version([1, 0, 0, 0]), "version 1 is obsolete");
+    assert_says(version([99, 0, 0, 0]), "version 99 is unknown");
+    assert_says(version([0, 0, 0, 3]), "big-endian");
+}
+
+#[test]
+fn contradictions_are_refused() {
+    let damage = |marker, skip, patch| parse(patched(file(&metadata()), marker, skip, patch));
+    assert_says(damage("GGUF", 4, &[0xff; 8]), "tensors, and the limit is");
+    assert_says(damage("tokens", 8, &[0xff; 4]), "items in an array, and the limit is");
+    assert_says(damage("second", 4, &[33]), "rows of 33");
+    assert_says(damage("second", 24, &[33]), "does not start at a multiple of 32");
+    assert_says(damage("GGUF", 28, b"flag"), "the key \"flag\" occurs twice");
+}
+
+#[test]
+fn unsupported_types_open_and_are_all_named() {
+    let bytes = patched(patched(file(&metadata()), "second", 20, &[17]), "third", 20, &[99]);
+    let gguf = parse(bytes).unwrap();
+    assert_eq!((gguf.tensors().len(), gguf.unsupported()[0].name.as_str()), (1, "second"));
+    assert_says(gguf.require_supported(), "(IQ2_XS, type 99)");
+}
+
+#[test]
+fn a_part_of_a_split_model_is_refused() {
+    let mut metadata = metadata();
+    metadata.insert("split.count", 3_u16);
+    assert_says(parse(file(&metadata)).unwrap().require_supported(), "one of the 3 parts");
+}
+
+#[test]
+fn any_path_to_a_file_opens_and_others_are_explained() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("mon modèle");
+    assert_says(Gguf::open(&path), "mon modèle: no such file");
+    assert_says(Gguf::open(folder.path()), "is a directory");
+    fs::write(&path, "").unwrap();
+    assert_says(Gguf::open(&path), "mon modèle: the file is empty");
+    fs::write(&path, file(&metadata())).unwrap();
+    let link = folder.path().join("link");
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    assert_eq!(Gguf::open(&link).unwrap().tensors().len(), 3);
+}
+
+#[test]
+fn the_writer_takes_pieces_and_counts_them() {
+    let entries = [Entry { name: "t", format: &F32, shape: &[2] }];
+    let writer = || Writer::new(Vec::new(), &Metadata::default(), &entries).unwrap();
+    assert!(writer().append(&[0; 9]).is_err() && writer().finish().is_err());
+    let mut pieces = writer();
+    pieces.append(&1_f32.to_le_bytes()).unwrap();
+    pieces.append(&2_f32.to_le_bytes()).unwrap();
+    assert_eq!(parse(pieces.finish().unwrap()).unwrap().tensors()[0].to_f32(), [1.0, 2.0]);
+}
