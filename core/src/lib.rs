@@ -1,8 +1,12 @@
 //! What every other Whipcrack crate agrees on: model files, weight formats, the graph IR, the
 //! kernel expression IR, plans, and the contract between plans and backends.
 
+pub mod backend;
 pub mod expr;
 mod file;
 pub mod formats;
 pub mod gguf;
+pub mod graph;
+pub mod packing;
+pub mod plan;
 pub mod tensor;

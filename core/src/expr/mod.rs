@@ -127,7 +127,7 @@ impl Expr {
 
     /// Rebuilds the expression from its leaves up, replacing each node that `rule` has a
     /// replacement for. Replacements are not visited again.
-    pub fn rewrite(&self, mut rule: impl FnMut(&Node) -> Option<Expr>) -> Expr {
+    pub fn rewrite(&self, mut rule: impl FnMut(&Expr) -> Option<Expr>) -> Expr {
         let mut done: HashMap<&Expr, Expr> = HashMap::new();
         for expr in Expr::schedule([self]) {
             let args: Vec<Expr> = expr.operands().iter().map(|arg| done[arg].clone()).collect();
@@ -140,7 +140,7 @@ impl Expr {
             // A node that folded into one of its operands has been through the rule already.
             let folded =
                 std::mem::discriminant(rebuilt.node()) != std::mem::discriminant(expr.node());
-            let replacement = if folded { None } else { rule(rebuilt.node()) };
+            let replacement = if folded { None } else { rule(&rebuilt) };
             done.insert(expr, replacement.unwrap_or(rebuilt));
         }
         done[self].clone()
@@ -149,7 +149,7 @@ impl Expr {
     /// Replaces variables, all at once.
     pub fn substitute(&self, values: &[(Var, Expr)]) -> Expr {
         self.rewrite(|node| {
-            values.iter().find(|(var, _)| *node == Node::Var(*var)).map(|(_, value)| value.clone())
+            values.iter().find(|(var, _)| node.is(*var)).map(|(_, value)| value.clone())
         })
     }
 

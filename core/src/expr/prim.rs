@@ -110,10 +110,12 @@ pub enum Prim {
     Neg,
     Abs,
     Exp,
+    Log,
     Tanh,
     Rsqrt,
     And,
     Or,
+    Xor,
     Shl,
     Shr,
     Less,
@@ -134,9 +136,9 @@ impl Prim {
         use {Prim::*, Type::*};
         match (self, args) {
             (Add | Sub | Mul | Div | Min | Max, [F32, F32] | [U32, U32])
-            | (Rem | Shl | Shr, [U32, U32])
+            | (Rem | Xor | Shl | Shr, [U32, U32])
             | (And | Or, [U32, U32] | [Bool, Bool])
-            | (Neg | Abs | Exp | Tanh | Rsqrt, [F32]) => Some(args[0]),
+            | (Neg | Abs | Exp | Log | Tanh | Rsqrt, [F32]) => Some(args[0]),
             (Less | Equal, [F32, F32] | [U32, U32]) => Some(Bool),
             (Select, &[Bool, yes, no]) if yes == no => Some(yes),
             (Cast(ty), [_]) => Some(ty),
@@ -164,6 +166,7 @@ impl Prim {
             (Neg, &[F32(a)]) => F32(-a),
             (Abs, &[F32(a)]) => F32(a.abs()),
             (Exp, &[F32(a)]) => F32(a.exp()),
+            (Log, &[F32(a)]) => F32(a.ln()),
             (Tanh, &[F32(a)]) => F32(a.tanh()),
             (Rsqrt, &[F32(a)]) => F32(1.0 / a.sqrt()),
             (Add, &[U32(a), U32(b)]) => U32(a.wrapping_add(b)),
@@ -175,6 +178,7 @@ impl Prim {
             (Max, &[U32(a), U32(b)]) => U32(a.max(b)),
             (And, &[U32(a), U32(b)]) => U32(a & b),
             (Or, &[U32(a), U32(b)]) => U32(a | b),
+            (Xor, &[U32(a), U32(b)]) => U32(a ^ b),
             (Shl, &[U32(a), U32(b)]) => U32(a.wrapping_shl(b)),
             (Shr, &[U32(a), U32(b)]) => U32(a.wrapping_shr(b)),
             (Less, &[U32(a), U32(b)]) => Bool(a < b),
@@ -203,6 +207,7 @@ impl Prim {
             Self::Rem => "%",
             Self::And => "&",
             Self::Or => "|",
+            Self::Xor => "^",
             Self::Shl => "<<",
             Self::Shr => ">>",
             Self::Less => "<",

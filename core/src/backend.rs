@@ -1,0 +1,145 @@
+//! The contract between the engine and whatever runs its plans.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::graph::{Counts, Element};
+use crate::plan::{Plan, Role};
+
+/// Runs that may be submitted and not yet waited for.
+pub const IN_FLIGHT: usize = 2;
+
+/// A device, opened. It declares what it can do, and the planner decides what it will.
+pub trait Backend: Send + Sync {
+    /// What it is, for people.
+    fn device(&self) -> &Device;
+
+    /// What it can do, for the planner.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// The bytes that [`Backend::load`] would take from [`Device::memory`].
+    fn footprint(&self, plans: &[Arc<Plan>]) -> usize {
+        crate::plan::Memory::of(plans).bytes(|_| true)
+    }
+
+    /// Takes all the memory that the plans will ever need, uploads their constants and compiles
+    /// their steps. The plans share state and constants by name.
+    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error>;
+}
+
+/// Loaded plans and their state. Calls take effect in the order they are made.
+pub trait Executor: Send {
+    /// Overwrites state from word `offset` on. A word is one element, or a pair of halves.
+    /// State that no plan uses is ignored.
+    fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error>;
+
+    /// Reads the first elements of 32-bit state, once all runs so far have finished.
+    fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error>;
+
+    /// Starts a run of the n-th plan. At most [`IN_FLIGHT`] may be waiting for [`Executor::wait`].
+    fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error>;
+
+    /// Waits for the oldest such run, and returns the rows of its [result](Plan::result).
+    fn wait(&mut self) -> Result<Vec<u32>, Error>;
+
+    /// Runs the n-th plan while nothing is in flight and returns the time that each step took, or
+    /// nothing if the backend has no steps to time.
+    fn profile(&mut self, plan: usize, counts: Counts) -> Result<Vec<Duration>, Error>;
+}
+
+/// A description of a device.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The backend, as `--backend` spells it.
+    pub backend: &'static str,
+    /// Its number among that backend's devices.
+    pub index: usize,
+    /// The product name.
+    pub name: String,
+    /// The driver and its version; empty if there is none.
+    pub driver: String,
+    /// What sort of hardware it is.
+    pub kind: Kind,
+    /// The bytes that it can hold, if it has a limit of its own.
+    pub memory: Option<usize>,
+    /// The kernel paths in use.
+    pub path: String,
+}
+
+/// Sorts of hardware, from the least to the most wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// A GPU that the processor imitates.
+    Software,
+    /// The processor.
+    Processor,
+    /// A GPU that shares the processor's memory.
+    Integrated,
+    /// A graphics card.
+    Discrete,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {} ({})", self.backend, self.index, self.name, self.path)
+    }
+}
+
+/// All that the planner knows of a backend.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Capabilities {
+    /// The size of the largest buffer.
+    pub buffer_bytes: usize,
+    /// How many buffers one step can use.
+    pub step_buffers: usize,
+    /// How many rows of weights its products like to find interleaved. One must work too.
+    pub tile_rows: usize,
+    /// The widest input that a product can compute in a prologue; zero if none.
+    pub prologue_width: usize,
+    /// Its kernels for [`Role::Prompt`].
+    pub prompt: Arithmetic,
+    /// Its kernels for [`Role::Decode`].
+    pub decode: Arithmetic,
+}
+
+/// What a backend's kernels for one role take and give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arithmetic {
+    /// The activations that it multiplies quantized weights by.
+    pub for_quantized: Element,
+    /// The activations that it multiplies float weights by.
+    pub for_floats: Element,
+    /// Whether products and attention can store [`Element::Q8`]. Row loops always can.
+    pub quantizing_epilogues: bool,
+}
+
+impl Capabilities {
+    /// Its kernels for a role.
+    pub fn arithmetic(&self, role: Role) -> Arithmetic {
+        match role {
+            Role::Prompt => self.prompt,
+            Role::Decode => self.decode,
+        }
+    }
+}
+
+/// Why a backend could not do as asked.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// There is no such device, or it lacks something essential.
+    #[error("{0}")]
+    Unavailable(String),
+    /// An allocation failed.
+    #[error("the device has no room for {0} more bytes; use a smaller context (-c) or model")]
+    OutOfMemory(usize),
+    /// The device stopped working.
+    #[error("the device was lost; restart the program, or try --backend cpu")]
+    Lost,
+    /// A step could not be compiled.
+    #[error("cannot compile a kernel: {0}")]
+    Compile(String),
+    /// Anything else that the driver refused.
+    #[error("the driver failed: {0}")]
+    Driver(String),
+}

@@ -1,0 +1,240 @@
+//! Writing graphs as equations.
+
+use std::cell::RefCell;
+use std::ops::{self, Range};
+
+use super::{Dim, Element, Error, Graph, NodeId, Op, Pairing, Reduction, Shape};
+use crate::expr::{Prim, Scalar};
+use crate::tensor::Tensor;
+
+/// Builds a [`Graph`]. The first mistake is kept for [`Builder::finish`] and makes all that
+/// follows a no-op, so that a model needs no `?` between its terms.
+pub struct Builder(RefCell<Result<Graph, Error>>);
+
+/// A tensor in a graph that is being built.
+#[derive(Clone, Copy)]
+pub struct Value<'g> {
+    builder: &'g Builder,
+    /// The node that computes it.
+    pub id: NodeId,
+}
+
+/// A [`Value`], or a number to be made into one.
+pub trait Operand<'g> {
+    /// The operand as a value of this graph.
+    fn value(self, builder: &'g Builder) -> Value<'g>;
+}
+
+impl<'g> Operand<'g> for Value<'g> {
+    fn value(self, _: &'g Builder) -> Value<'g> {
+        self
+    }
+}
+
+impl<'g, T: Into<Scalar>> Operand<'g> for T {
+    fn value(self, builder: &'g Builder) -> Value<'g> {
+        builder.push(Op::Scalar(self.into()))
+    }
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self(RefCell::new(Ok(Graph::default())))
+    }
+}
+
+impl Builder {
+    /// Appends any operation.
+    pub fn push(&self, op: Op) -> Value<'_> {
+        let mut state = self.0.borrow_mut();
+        let id = match state.as_mut().map(|graph| graph.push(op)) {
+            Ok(Ok(id)) => id,
+            Ok(Err(error)) => {
+                *state = Err(error);
+                NodeId(0)
+            }
+            Err(_) => NodeId(0),
+        };
+        Value { builder: self, id }
+    }
+
+    /// See [`Op::State`].
+    pub fn state(&self, name: impl Into<String>, element: Element, shape: Shape) -> Value<'_> {
+        self.push(Op::State(name.into(), element, shape))
+    }
+
+    /// See [`Op::Constant`].
+    pub fn constant(&self, tensor: &Tensor) -> Value<'_> {
+        self.push(Op::Constant(tensor.clone()))
+    }
+
+    /// The graph, or the first mistake in it. See [`Graph::result`].
+    pub fn finish(&self, result: Option<Value<'_>>) -> Result<Graph, Error> {
+        let mut graph = self.0.replace(Ok(Graph::default()))?;
+        graph.result = result.map(|value| value.id);
+        Ok(graph)
+    }
+}
+
+impl<'g> Value<'g> {
+    /// The dimensions.
+    pub fn shape(self) -> Shape {
+        let state = self.builder.0.borrow();
+        state.as_ref().map_or_else(|_| Shape::default(), |graph| graph[self.id].shape.clone())
+    }
+
+    /// The first dimension.
+    pub fn rows(self) -> Dim {
+        self.shape().first().copied().unwrap_or(Dim::Fixed(1))
+    }
+
+    /// The last dimension.
+    pub fn width(self) -> usize {
+        self.shape().last().and_then(|dim| dim.fixed()).unwrap_or(1)
+    }
+
+    /// Applies a primitive with one operand.
+    pub fn map(self, prim: Prim) -> Self {
+        self.builder.push(Op::Map(prim, vec![self.id]))
+    }
+
+    /// Applies a primitive with two operands.
+    pub fn zip(self, prim: Prim, other: impl Operand<'g>) -> Self {
+        self.builder.push(Op::Map(prim, vec![self.id, other.value(self.builder).id]))
+    }
+
+    /// `yes` where this is true, else `no`.
+    pub fn select(self, yes: impl Operand<'g>, no: impl Operand<'g>) -> Self {
+        let (yes, no) = (yes.value(self.builder), no.value(self.builder));
+        self.builder.push(Op::Map(Prim::Select, vec![self.id, yes.id, no.id]))
+    }
+
+    /// See [`Op::Reshape`].
+    pub fn reshape(self, shape: Shape) -> Self {
+        self.builder.push(Op::Reshape(self.id, shape))
+    }
+
+    /// Gives each row another shape.
+    pub fn reshape_rows(self, inner: &[usize]) -> Self {
+        self.reshape(Shape::new(self.rows(), inner))
+    }
+
+    /// See [`Op::Permute`].
+    pub fn permute(self, axes: &[usize]) -> Self {
+        self.builder.push(Op::Permute(self.id, axes.to_vec()))
+    }
+
+    /// See [`Op::Slice`].
+    pub fn slice(self, axis: usize, range: Range<usize>) -> Self {
+        self.builder.push(Op::Slice(self.id, axis, range))
+    }
+
+    /// See [`Op::Concat`].
+    pub fn concat(self, other: Self, axis: usize) -> Self {
+        self.builder.push(Op::Concat([self.id, other.id], axis))
+    }
+
+    /// See [`Op::Reduce`].
+    pub fn reduce(self, reduction: Reduction) -> Self {
+        self.builder.push(Op::Reduce(reduction, self.id))
+    }
+
+    /// See [`Op::Gather`].
+    pub fn gather(self, ids: Self) -> Self {
+        self.builder.push(Op::Gather([self.id, ids.id]))
+    }
+
+    /// See [`Op::Linear`].
+    pub fn linear(self, weights: Self) -> Self {
+        self.builder.push(Op::Linear([self.id, weights.id]))
+    }
+
+    /// See [`Op::MatMul`].
+    pub fn matmul(self, other: Self) -> Self {
+        self.builder.push(Op::MatMul([self.id, other.id]))
+    }
+
+    /// See [`Op::Rope`].
+    pub fn rope(self, turns: Self, pairing: Pairing) -> Self {
+        self.builder.push(Op::Rope([self.id, turns.id], pairing))
+    }
+
+    /// See [`Op::ArgMax`].
+    pub fn argmax(self) -> Self {
+        self.builder.push(Op::ArgMax(self.id))
+    }
+
+    /// See [`Op::Assign`].
+    pub fn assign(self, value: Self) -> Self {
+        self.builder.push(Op::Assign([self.id, value.id]))
+    }
+
+    /// See [`Op::Scatter`].
+    pub fn scatter(self, ids: Self, value: Self) -> Self {
+        self.builder.push(Op::Scatter([self.id, ids.id, value.id]))
+    }
+
+    /// Scales the last axis to a root mean square of one.
+    pub fn rms_norm(self, epsilon: f32) -> Self {
+        let mean_square = (self * self).reduce(Reduction::Sum) / self.width() as f32;
+        self * (mean_square + epsilon).map(Prim::Rsqrt)
+    }
+
+    /// The softmax of the last axis.
+    pub fn softmax(self) -> Self {
+        let weights = (self - self.reduce(Reduction::Max)).map(Prim::Exp);
+        weights / weights.reduce(Reduction::Sum)
+    }
+
+    /// `x * sigmoid(x)`.
+    pub fn silu(self) -> Self {
+        self / (self.map(Prim::Neg).map(Prim::Exp) + 1.0)
+    }
+
+    /// GELU in its tanh form.
+    pub fn gelu(self) -> Self {
+        let inner = (self * self * 0.044715 + 1.0) * self * (2.0 / std::f32::consts::PI).sqrt();
+        self * 0.5 * (inner.map(Prim::Tanh) + 1.0)
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident $prim:ident),*) => {$(
+        impl<'g, T: Operand<'g>> ops::$name<T> for Value<'g> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.zip(Prim::$prim, other)
+            }
+        }
+    )*};
+}
+
+operators!(
+    Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem,
+    BitXor bitxor Xor, Shr shr Shr
+);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_mistake_is_reported_with_both_shapes() {
+        let g = Builder::default();
+        let x = g.state("x", Element::F32, Shape::new(Dim::Tokens, &[64]));
+        let weights = g.constant(&Tensor::from_f32("w", &[2, 32], &[0.0; 64]));
+        x.linear(weights).rms_norm(1e-6).reshape_rows(&[7]);
+        assert_eq!(
+            g.finish(None).unwrap_err().to_string(),
+            "linear cannot take (f32[tokens, 64], w: F32[2, 32]): the widths differ"
+        );
+    }
+
+    #[test]
+    fn a_symbolic_axis_stays_first() {
+        let g = Builder::default();
+        g.state("x", Element::F32, Shape::new(Dim::Tokens, &[4])).permute(&[1, 0]);
+        assert!(g.finish(None).unwrap_err().to_string().contains("only the first axis"));
+    }
+}

@@ -1,0 +1,48 @@
+//! Graphs as text.
+
+use std::fmt;
+
+use super::{Graph, NodeId, Op};
+
+impl Op {
+    /// The operation and its attributes, without its operands.
+    pub fn name(&self) -> String {
+        match self {
+            Op::State(name, element, _) => format!("state {name} as {element}"),
+            Op::Constant(tensor) => format!("constant {} as {}", tensor.name, tensor.format.name),
+            Op::Scalar(value) => value.to_string(),
+            Op::Iota(_) => "iota".into(),
+            Op::Map(prim, _) => prim.to_string(),
+            Op::Reshape(_, shape) => format!("reshape to {shape}"),
+            Op::Permute(_, axes) => format!("permute {axes:?}"),
+            Op::Slice(_, axis, range) => format!("slice {range:?} of axis {axis}"),
+            Op::Concat(_, axis) => format!("concat along axis {axis}"),
+            Op::Reduce(reduction, _) => format!("reduce {reduction:?}").to_lowercase(),
+            Op::Gather(_) => "gather".into(),
+            Op::Linear(_) => "linear".into(),
+            Op::MatMul(_) => "matmul".into(),
+            Op::Rope(_, pairing) => format!("rope {pairing:?}").to_lowercase(),
+            Op::Attention(attention) => format!("attention scaled by {}", attention.scale),
+            Op::ArgMax(_) => "argmax".into(),
+            Op::Assign(_) => "assign".into(),
+            Op::Scatter(_) => "scatter".into(),
+        }
+    }
+}
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.0)
+    }
+}
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (id, node) in self.nodes() {
+            write!(f, "{id}: {}{} = {}", node.ty, node.shape, node.op.name())?;
+            node.op.inputs().iter().try_for_each(|input| write!(f, " {input}"))?;
+            writeln!(f)?;
+        }
+        self.result.iter().try_for_each(|result| writeln!(f, "return {result}"))
+    }
+}

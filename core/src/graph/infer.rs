@@ -1,0 +1,168 @@
+//! The rules that every node must meet, and the type and shape that follow from them.
+
+use super::{Attention, Dim, Element, Graph, NodeId, Op, PAGE, Shape};
+use crate::expr::Type;
+use crate::packing::UNIT;
+
+/// An operation whose operands do not suit it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{op} cannot take {operands}: {rule}")]
+pub struct Error {
+    op: String,
+    operands: String,
+    rule: &'static str,
+}
+
+/// A result, or the rule that was broken.
+type Checked<T> = Result<T, &'static str>;
+
+fn require(holds: bool, rule: &'static str) -> Checked<()> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+pub(super) fn infer(g: &Graph, op: &Op) -> Result<(Type, Shape), Error> {
+    let checked = result(g, op).and_then(|(ty, shape)| {
+        let symbolic = shape.iter().skip(1).any(|dim| dim.fixed().is_none());
+        require(!symbolic, "only the first axis can be symbolic")?;
+        let mut lens = shape.iter().filter_map(|dim| dim.fixed());
+        let len = lens.try_fold(1_usize, usize::checked_mul).unwrap_or(usize::MAX);
+        require(len > 0, "an axis is empty")?;
+        let addressed_by_row = matches!(op, Op::Constant(_)) && shape.len() == 2;
+        require(u32::try_from(len).is_ok() || addressed_by_row, "there are too many elements")?;
+        Ok((ty, shape))
+    });
+    checked.map_err(|rule| {
+        let describe = |id: &NodeId| match &g[*id].op {
+            Op::Constant(tensor) => format!("{tensor:?}"),
+            _ => format!("{}{}", g[*id].ty, g[*id].shape),
+        };
+        let operands: Vec<String> = op.inputs().iter().map(describe).collect();
+        Error { op: op.name(), operands: format!("({})", operands.join(", ")), rule }
+    })
+}
+
+fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
+    use Dim::Fixed;
+    let floats =
+        |id: &NodeId| require(g[*id].ty == Type::F32, "it needs floats").map(|()| &g[*id].shape);
+    let fixed = |shape: &Shape, axis: usize| {
+        shape.get(axis).and_then(|dim| dim.fixed()).ok_or("the axis is missing or symbolic")
+    };
+    let ids = |id: &NodeId| match (g[*id].ty, &g[*id].shape[..]) {
+        (Type::U32, &[len]) => Ok(len),
+        _ => Err("ids are a vector of integers"),
+    };
+    Ok(match op {
+        Op::State(_, element, shape) => {
+            require(*element != Element::Q8, "state cannot be quantized")?;
+            (element.ty(), shape.clone())
+        }
+        Op::Constant(tensor) => (Type::F32, Shape::fixed(&tensor.shape)),
+        Op::Scalar(value) => (value.ty(), Shape::default()),
+        Op::Iota(len) => (Type::U32, Shape::fixed(&[*len])),
+        Op::Map(prim, args) => {
+            let types: Vec<Type> = args.iter().map(|&id| g[id].ty).collect();
+            let shape =
+                args.iter().try_fold(Shape::default(), |all, &id| all.broadcast(&g[id].shape));
+            (prim.result(&types).ok_or("the types do not suit")?, shape.ok_or("the shapes differ")?)
+        }
+        Op::Reshape(x, shape) => {
+            let measure = |shape: &Shape| {
+                let len: usize = shape.iter().filter_map(|dim| dim.fixed()).product();
+                (shape.first().copied().filter(|dim| dim.fixed().is_none()), len)
+            };
+            require(measure(&g[*x].shape) == measure(shape), "the element counts differ")?;
+            (g[*x].ty, shape.clone())
+        }
+        Op::Permute(x, axes) => {
+            let shape = &g[*x].shape;
+            let complete = (0..shape.len()).all(|axis| axes.contains(&axis));
+            require(complete && axes.len() == shape.len(), "each axis must be named once")?;
+            (g[*x].ty, Shape(axes.iter().map(|&axis| shape[axis]).collect()))
+        }
+        Op::Slice(x, axis, range) => {
+            require(range.end <= fixed(&g[*x].shape, *axis)?, "the range is out of bounds")?;
+            (g[*x].ty, g[*x].shape.with(*axis, Fixed(range.len())))
+        }
+        Op::Concat([a, b], axis) => {
+            let (a, b) = (&g[*a], &g[*b]);
+            let len = Fixed(fixed(&a.shape, *axis)? + fixed(&b.shape, *axis)?);
+            let shape = a.shape.with(*axis, len);
+            require(a.ty == b.ty && shape == b.shape.with(*axis, len), "the other axes differ")?;
+            (a.ty, shape)
+        }
+        Op::Reduce(_, x) => {
+            let last = floats(x)?.len().saturating_sub(1);
+            fixed(&g[*x].shape, last)?;
+            (Type::F32, g[*x].shape.with(last, Fixed(1)))
+        }
+        Op::Gather([table, index]) => {
+            require(!g[*table].shape.is_empty(), "the table needs an axis")?;
+            (g[*table].ty, g[*table].shape.with(0, ids(index)?))
+        }
+        Op::Linear([x, weights]) => {
+            require(matches!(g[*weights].op, Op::Constant(_)), "the weights must be a constant")?;
+            let (&[rows, Fixed(k)], &[n, width]) = (&floats(x)?[..], &g[*weights].shape[..]) else {
+                return Err("it needs two matrices");
+            };
+            require(width == Fixed(k), "the widths differ")?;
+            require(k.is_multiple_of(UNIT), "the width must be a multiple of 32")?;
+            (Type::F32, Shape(vec![rows, n]))
+        }
+        Op::MatMul([a, b]) => {
+            let ([batch @ .., m, k], [other @ .., inner, n]) = (&floats(a)?[..], &floats(b)?[..])
+            else {
+                return Err("it needs two matrices");
+            };
+            require(k == inner && k.fixed().is_some(), "the inner lengths differ")?;
+            let batch = Shape(batch.to_vec()).broadcast(other).ok_or("the leading axes differ")?;
+            (Type::F32, Shape([&batch[..], &[*m, *n]].concat()))
+        }
+        Op::Rope([x, turns], _) => {
+            let &[rows, _, Fixed(size)] = &floats(x)?[..] else { return Err("it needs heads") };
+            let suits = size.is_multiple_of(2) && *floats(turns)? == Shape::new(rows, &[size]);
+            require(suits, "each pair needs a cosine and a sine")?;
+            (Type::F32, g[*x].shape.clone())
+        }
+        Op::Attention(attention) => {
+            let rows = floats(&attention.queries)?.first().copied();
+            let (sequences, positions) = (ids(&attention.sequences)?, ids(&attention.positions)?);
+            require(rows == Some(sequences) && rows == Some(positions), "the row counts differ")?;
+            check_cache(g, attention)?;
+            (Type::F32, g[attention.queries].shape.clone())
+        }
+        Op::ArgMax(x) => {
+            let &[rows, _] = &floats(x)?[..] else { return Err("it needs a matrix") };
+            (Type::U32, Shape(vec![rows]))
+        }
+        Op::Assign([state, value]) => stored(g, *state, *value, g[*state].shape.clone())?,
+        Op::Scatter([state, index, value]) => {
+            fixed(&g[*state].shape, 0)?;
+            stored(g, *state, *value, g[*state].shape.with(0, ids(index)?))?
+        }
+    })
+}
+
+fn stored(g: &Graph, state: NodeId, value: NodeId, expected: Shape) -> Checked<(Type, Shape)> {
+    require(g.state(state).is_some(), "only state can be written")?;
+    require(g[value].ty == g[state].ty && g[value].shape == expected, "the value does not fit")?;
+    Ok((g[state].ty, g[state].shape.clone()))
+}
+
+fn check_cache(g: &Graph, attention: &Attention) -> Checked<()> {
+    use Dim::Fixed;
+    let &Attention { queries, keys, values, pages, .. } = attention;
+    let (&[_, Fixed(heads), Fixed(size)], &[Fixed(cells), Fixed(kv_heads), key_size]) =
+        (&g[queries].shape[..], &g[keys].shape[..])
+    else {
+        return Err("it needs heads");
+    };
+    let element = |id: NodeId| g.state(id).map(|(_, element)| element);
+    require(element(keys) == Some(Element::F16), "the keys must be half-precision state")?;
+    require(element(values) == element(keys), "keys and values must be alike")?;
+    require(g[keys].shape == g[values].shape && key_size == Fixed(size), "the head sizes differ")?;
+    require(size.is_multiple_of(16) && size <= 512, "a head is a multiple of 16 wide, up to 512")?;
+    require(heads.is_multiple_of(kv_heads), "KV heads must divide the query heads")?;
+    let paged = element(pages) == Some(Element::U32) && g[pages].shape.len() == 2;
+    require(paged && cells.is_multiple_of(PAGE), "the cache needs whole pages and a table of them")
+}

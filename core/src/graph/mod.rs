@@ -1,0 +1,204 @@
+//! The graph IR: what a model computes, with no word on how.
+//!
+//! A graph is a list of nodes, each of which refers only to earlier ones and means as if they ran
+//! in order. Tensors hold floats, integers or truth values. A tensor's first dimension may be a
+//! symbolic count of rows; all others are constants.
+//!
+//! *State* is memory that outlives a run, found by name: the inputs, the KV cache, the logits.
+//! [`Op::Assign`] and [`Op::Scatter`] change it, and are a graph's only effects.
+
+mod builder;
+mod display;
+mod infer;
+mod shape;
+
+use std::ops::Index;
+
+pub use builder::{Builder, Value};
+pub use infer::Error;
+pub use shape::{Counts, Dim, Element, Shape};
+
+use crate::expr::{Prim, Scalar, Type};
+use crate::tensor::Tensor;
+
+/// Positions in one page of a KV cache.
+pub const PAGE: usize = 64;
+
+/// What [`Op::ArgMax`] picks in a row that holds an infinity or a NaN.
+pub const NO_PICK: u32 = u32::MAX;
+
+/// A handle to a node of a [`Graph`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub usize);
+
+/// An operation. The reference backend defines each one.
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// The state with this name, which starts as zeros.
+    State(String, Element, Shape),
+    /// Weights or another constant, read as floats.
+    Constant(Tensor),
+    /// A tensor of no dimensions.
+    Scalar(Scalar),
+    /// The integers from zero up to a length.
+    Iota(usize),
+    /// A primitive applied element by element, with NumPy's broadcasting.
+    Map(Prim, Vec<NodeId>),
+    /// The same elements in the same order, in another shape.
+    Reshape(NodeId, Shape),
+    /// Axis `i` of the result is axis `axes[i]` of the operand.
+    Permute(NodeId, Vec<usize>),
+    /// A range of one axis.
+    Slice(NodeId, usize, std::ops::Range<usize>),
+    /// Two tensors joined along an axis.
+    Concat([NodeId; 2], usize),
+    /// The last axis reduced to length one.
+    Reduce(Reduction, NodeId),
+    /// `[table, ids]`: the entries of the table's first axis that a vector of ids names.
+    /// Ids past the end of a fixed axis name its last entry.
+    Gather([NodeId; 2]),
+    /// `[x, weights]`: `[rows, k]` times the transpose of a constant `[n, k]`. A backend may
+    /// round `x` to 8-bit blocks or to halves first.
+    Linear([NodeId; 2]),
+    /// `[.., m, k]` times `[.., k, n]` in floats, with the leading axes broadcast.
+    MatMul([NodeId; 2]),
+    /// `[x, turns]`: rotates the pairs in each head of `[rows, heads, size]`. `turns` is
+    /// `[rows, size]`: for each pair in turn, a cosine and a sine.
+    Rope([NodeId; 2], Pairing),
+    /// Causal attention over a paged cache.
+    Attention(Attention),
+    /// For each row of `[rows, n]`, the first column with the largest value, or [`NO_PICK`].
+    ArgMax(NodeId),
+    /// `[state, value]`: overwrites the state, and stands for it afterwards.
+    Assign([NodeId; 2]),
+    /// `[state, ids, value]`: overwrites the entries of the state's first axis that `ids` names,
+    /// which must be distinct and in range, and stands for the state afterwards.
+    Scatter([NodeId; 3]),
+}
+
+/// How a run of floats becomes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// The largest.
+    Max,
+}
+
+/// Which elements of a head rotate together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Elements `2i` and `2i + 1`.
+    Adjacent,
+    /// Elements `i` and `i + size / 2`, as in GPT-NeoX.
+    Halves,
+}
+
+/// Each row's queries attend to the positions of its sequence up to and including its own.
+/// Position `p` of sequence `s` lies in cell `pages[s, p / PAGE] * PAGE + p % PAGE`. Other cells
+/// may hold anything, NaN included. Consecutive query heads share a KV head.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// `[rows, heads, size]`.
+    pub queries: NodeId,
+    /// Half-precision state of `[cells, kv_heads, size]`.
+    pub keys: NodeId,
+    /// Like the keys.
+    pub values: NodeId,
+    /// Integer state of `[sequences, pages]`.
+    pub pages: NodeId,
+    /// `[rows]`: each row's sequence.
+    pub sequences: NodeId,
+    /// `[rows]`: each row's position.
+    pub positions: NodeId,
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+}
+
+impl Op {
+    /// The nodes that this operation reads.
+    pub fn inputs(&self) -> Vec<NodeId> {
+        self.clone().inputs_mut().into_iter().map(|id| *id).collect()
+    }
+
+    /// The same, for a pass to redirect.
+    pub fn inputs_mut(&mut self) -> Vec<&mut NodeId> {
+        use Op::*;
+        match self {
+            State(..) | Constant(_) | Scalar(_) | Iota(_) => Vec::new(),
+            Reshape(x, _) | Permute(x, _) | Slice(x, ..) | Reduce(_, x) | ArgMax(x) => vec![x],
+            Concat(ids, _)
+            | Gather(ids)
+            | Linear(ids)
+            | MatMul(ids)
+            | Rope(ids, _)
+            | Assign(ids) => ids.iter_mut().collect(),
+            Scatter(ids) => ids.iter_mut().collect(),
+            Map(_, ids) => ids.iter_mut().collect(),
+            Attention(a) => vec![
+                &mut a.queries,
+                &mut a.keys,
+                &mut a.values,
+                &mut a.pages,
+                &mut a.sequences,
+                &mut a.positions,
+            ],
+        }
+    }
+
+    /// Whether the operation changes state.
+    pub fn is_effect(&self) -> bool {
+        matches!(self, Op::Assign(_) | Op::Scatter(_))
+    }
+}
+
+/// An operation with the type and shape of its result.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What is computed.
+    pub op: Op,
+    /// The type of each element.
+    pub ty: Type,
+    /// The dimensions.
+    pub shape: Shape,
+}
+
+/// A list of nodes. [`Graph::push`] is the only way in and checks each one, so that every graph,
+/// a pass's output included, is well formed.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    /// Integer state, one element a row, that each run hands back to the host.
+    pub result: Option<NodeId>,
+}
+
+impl Graph {
+    /// Appends an operation, if its operands suit it.
+    pub fn push(&mut self, op: Op) -> Result<NodeId, Error> {
+        let (ty, shape) = infer::infer(self, &op)?;
+        self.nodes.push(Node { op, ty, shape });
+        Ok(NodeId(self.nodes.len() - 1))
+    }
+
+    /// The nodes in order.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> + ExactSizeIterator {
+        self.nodes.iter().enumerate().map(|(index, node)| (NodeId(index), node))
+    }
+
+    /// The name and storage of the state that a node stands for, if it stands for any.
+    pub fn state(&self, id: NodeId) -> Option<(&str, Element)> {
+        match &self[id].op {
+            Op::State(name, element, _) => Some((name, *element)),
+            Op::Assign([state, _]) | Op::Scatter([state, ..]) => self.state(*state),
+            _ => None,
+        }
+    }
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}

@@ -1,0 +1,167 @@
+//! Shapes with a symbolic row count, and the ways an element can be stored.
+
+use std::fmt;
+use std::ops::Deref;
+
+use crate::expr::Type;
+use crate::packing::UNIT;
+
+/// The length of an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dim {
+    /// A constant.
+    Fixed(usize),
+    /// The number of tokens in the batch.
+    Tokens,
+    /// The number of those whose logits somebody reads.
+    Outputs,
+}
+
+/// Values for the symbolic dimensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Counts {
+    /// [`Dim::Tokens`].
+    pub tokens: usize,
+    /// [`Dim::Outputs`]; may be zero.
+    pub outputs: usize,
+}
+
+impl Dim {
+    /// The length in a batch of this size.
+    pub fn len(self, counts: Counts) -> usize {
+        match self {
+            Dim::Fixed(len) => len,
+            Dim::Tokens => counts.tokens,
+            Dim::Outputs => counts.outputs,
+        }
+    }
+
+    /// The length, if it is a constant.
+    pub fn fixed(self) -> Option<usize> {
+        if let Dim::Fixed(len) = self { Some(len) } else { None }
+    }
+}
+
+/// Dimensions, outermost first. Only the first may be symbolic.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shape(pub Vec<Dim>);
+
+impl Shape {
+    /// `[rows, inner..]`.
+    pub fn new(rows: Dim, inner: &[usize]) -> Self {
+        Self([&[rows], &Self::fixed(inner)[..]].concat())
+    }
+
+    /// A shape of constants.
+    pub fn fixed(dims: &[usize]) -> Self {
+        Self(dims.iter().copied().map(Dim::Fixed).collect())
+    }
+
+    /// The lengths in a batch of this size.
+    pub fn lens(&self, counts: Counts) -> Vec<usize> {
+        self.iter().map(|dim| dim.len(counts)).collect()
+    }
+
+    /// The length of an axis that is known to be a constant.
+    pub fn at(&self, axis: usize) -> usize {
+        self[axis].fixed().expect("the axis is not symbolic")
+    }
+
+    /// The tensor as the rows and width of a buffer. The first axis gives the rows, except that
+    /// a vector of constant length is one row.
+    pub fn as_matrix(&self) -> (Dim, usize) {
+        match self[..] {
+            [] => (Dim::Fixed(1), 1),
+            [Dim::Fixed(width)] => (Dim::Fixed(1), width),
+            [rows, ..] => (rows, (1..self.len()).map(|axis| self.at(axis)).product()),
+        }
+    }
+
+    /// The shape that both stretch to under NumPy's rules.
+    pub fn broadcast(&self, other: &[Dim]) -> Option<Shape> {
+        let rank = self.len().max(other.len());
+        let at = |dims: &[Dim], axis: usize| {
+            (axis + dims.len()).checked_sub(rank).map_or(Dim::Fixed(1), |axis| dims[axis])
+        };
+        let dims = (0..rank).map(|axis| match (at(self, axis), at(other, axis)) {
+            (Dim::Fixed(1), dim) | (dim, Dim::Fixed(1)) => Some(dim),
+            (a, b) => (a == b).then_some(a),
+        });
+        dims.collect::<Option<_>>().map(Shape)
+    }
+
+    /// This shape with one axis changed.
+    pub fn with(&self, axis: usize, dim: Dim) -> Shape {
+        let mut shape = self.clone();
+        shape.0[axis] = dim;
+        shape
+    }
+}
+
+impl Deref for Shape {
+    type Target = [Dim];
+
+    fn deref(&self) -> &[Dim] {
+        &self.0
+    }
+}
+
+/// How memory holds the elements of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    /// 32 bits of this type.
+    Word(Type),
+    /// Floats rounded to half precision. Finite values saturate.
+    F16,
+    /// Floats rounded to signed bytes, with a scale for each [`UNIT`]: its largest magnitude over
+    /// 127. A unit takes 48 bytes, laid out as the backend likes. Only products read these.
+    Q8,
+}
+
+impl Element {
+    /// Plain floats.
+    pub const F32: Self = Self::Word(Type::F32);
+    /// Plain integers.
+    pub const U32: Self = Self::Word(Type::U32);
+
+    /// The type that elements have when read.
+    pub fn ty(self) -> Type {
+        if let Self::Word(ty) = self { ty } else { Type::F32 }
+    }
+
+    /// The bytes that `len` elements take.
+    pub fn size_of(self, len: usize) -> usize {
+        match self {
+            Self::Word(_) => len * 4,
+            Self::F16 => len * 2,
+            Self::Q8 => len.div_ceil(UNIT) * 48,
+        }
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Dim::Fixed(len) => write!(f, "{len}"),
+            Dim::Tokens => f.write_str("tokens"),
+            Dim::Outputs => f.write_str("outputs"),
+        }
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dims: Vec<String> = self.iter().map(Dim::to_string).collect();
+        write!(f, "[{}]", dims.join(", "))
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Word(ty) => write!(f, "{ty}"),
+            Self::F16 => f.write_str("f16"),
+            Self::Q8 => f.write_str("q8"),
+        }
+    }
+}

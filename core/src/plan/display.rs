@@ -1,0 +1,90 @@
+//! Plans as text.
+
+use std::fmt;
+
+use super::{Buffer, Home, Kernel, Plan, RowLoop, Store};
+use crate::expr::BufferId;
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tokens, outputs) = (self.capacity.tokens, self.capacity.outputs);
+        writeln!(f, "{:?} plan for up to {tokens} tokens and {outputs} outputs\n", self.role)?;
+        for (index, buffer) in self.buffers.iter().enumerate() {
+            writeln!(f, "{}: {buffer}", BufferId(index))?;
+        }
+        for (index, step) in self.steps.iter().enumerate() {
+            let barrier = if step.barrier { "barrier\n" } else { "" };
+            write!(f, "\n{barrier}{index}: for row in {}: {}", step.rows, step.kernel)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rows, width, element, home } = self;
+        match home {
+            Home::Scratch(slot) => write!(f, "{element}[{rows}, {width}] in scratch {slot}"),
+            Home::State(name) => write!(f, "{element}[{rows}, {width}] state {name}"),
+            Home::Constant(tensor) => write!(f, "{element}[{rows}, {width}] {}", tensor.name),
+            Home::Packed(tensor, packing) => {
+                let (format, tile) = (tensor.format.name, packing.tile_rows);
+                write!(f, "{format}[{rows}, {width}] {} in tiles of {tile}", tensor.name)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rows(rows) => write!(f, "rows\n{rows}"),
+            Self::Product(product) => {
+                writeln!(f, "product with {}", product.input)?;
+                product.prologue.iter().try_for_each(|prologue| write!(f, "{prologue}"))?;
+                product.segments.iter().try_for_each(|segment| {
+                    writeln!(f, "  for col in {}", segment.width)?;
+                    for (n, operand) in segment.operands.iter().enumerate() {
+                        writeln!(f, "    acc{n} = dot {}[{}]", operand.weights, operand.row)?;
+                    }
+                    stores(f, &segment.stores)
+                })
+            }
+            Self::Gather(gather) => {
+                writeln!(f, "gather {}[{}]", gather.table, gather.index)?;
+                stores(f, &gather.stores)
+            }
+            Self::Attention(a) => {
+                let (queries, keys, values) = (a.queries, a.keys, a.values);
+                writeln!(
+                    f,
+                    "attention of {queries} over {keys}, {values} in heads of {}",
+                    a.head_size
+                )?;
+                writeln!(f, "  up to position {} of {}[{}]", a.position, a.pages, a.sequence)?;
+                stores(f, &a.stores)
+            }
+            Self::ArgMax(argmax) => {
+                writeln!(f, "argmax\n  for col in {}: {}", argmax.width, argmax.value)?;
+                stores(f, &argmax.stores)
+            }
+        }
+    }
+}
+
+impl fmt::Display for RowLoop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "  for col in {}", self.width)?;
+        for (n, (reduction, value)) in self.reductions.iter().enumerate() {
+            writeln!(f, "    acc{n} = {reduction:?} over {} of {value}", self.span)?;
+        }
+        stores(f, &self.stores)
+    }
+}
+
+fn stores(f: &mut fmt::Formatter<'_>, stores: &[Store]) -> fmt::Result {
+    stores.iter().try_for_each(|Store { buffer, row, col, value, when }| {
+        write!(f, "    {buffer}[{row}, {col}] = {value}")?;
+        if when.constant().is_some() { writeln!(f) } else { writeln!(f, " if {when}") }
+    })
+}

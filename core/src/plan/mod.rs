@@ -1,0 +1,144 @@
+//! Plans: what a backend runs.
+//!
+//! A plan is a list of [steps](Step) over two-dimensional [buffers](Buffer). Every decision that
+//! does not depend on a device's instruction set has been made: what is fused, how weights are
+//! laid out, which buffers share memory and where steps must wait for each other.
+
+mod display;
+mod step;
+mod verify;
+
+use std::ops::Index;
+use std::sync::Arc;
+
+pub use step::{
+    ArgMax, Attention, Gather, Kernel, Operand, Product, RowLoop, Segment, Step, Store,
+};
+pub use verify::Invalid;
+
+use crate::expr::BufferId;
+use crate::graph::{Counts, Dim, Element, Graph};
+use crate::packing::Packing;
+use crate::tensor::Tensor;
+
+/// What a batch's rows are. The role, and never the size of the batch, picks the arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// Tokens of one sequence's prompt, in order: matrix-matrix products and flash attention.
+    Prompt,
+    /// Generated tokens of any sequences: matrix-vector products and split attention.
+    Decode,
+}
+
+/// A graph, scheduled for one kind of backend.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The graph as the model wrote it: what the plan means, and what the reference runs.
+    pub graph: Arc<Graph>,
+    /// What the rows are.
+    pub role: Role,
+    /// The largest batch that the plan can run.
+    pub capacity: Counts,
+    /// The buffers, indexed by [`BufferId`].
+    pub buffers: Vec<Buffer>,
+    /// The steps, in order.
+    pub steps: Vec<Step>,
+    /// The state whose rows [`Executor::wait`](crate::backend::Executor::wait) returns.
+    pub result: Option<BufferId>,
+}
+
+/// A matrix in the backend's memory, row after row with no padding unless it is packed.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// The number of rows.
+    pub rows: Dim,
+    /// Elements in a row.
+    pub width: usize,
+    /// How an element is stored; floats for packed weights.
+    pub element: Element,
+    /// Whose memory it is.
+    pub home: Home,
+}
+
+/// The memory behind a buffer.
+#[derive(Clone, Debug)]
+pub enum Home {
+    /// The start of a numbered allocation, which other buffers and plans use at other times.
+    Scratch(usize),
+    /// The state of this name, shared by all plans.
+    State(String),
+    /// A constant as plain floats.
+    Constant(Tensor),
+    /// A constant in tiles, for [`Product`] and [`Gather`] alone.
+    Packed(Tensor, Packing),
+}
+
+/// Identifies an allocation across the plans that are loaded together.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[expect(missing_docs, reason = "the variants mirror `Home`")]
+pub enum Allocation {
+    Scratch(usize),
+    State(String),
+    Constant(String),
+    /// With the rows in a tile.
+    Packed(String, usize),
+}
+
+impl Buffer {
+    /// The bytes it needs for a batch of this size.
+    pub fn bytes(&self, counts: Counts) -> usize {
+        let rows = self.rows.len(counts);
+        match &self.home {
+            Home::Packed(_, packing) => packing.size_of(rows),
+            _ => rows * self.element.size_of(self.width),
+        }
+    }
+
+    /// The allocation that it lies at the start of.
+    pub fn allocation(&self) -> Allocation {
+        match &self.home {
+            Home::Scratch(slot) => Allocation::Scratch(*slot),
+            Home::State(name) => Allocation::State(name.clone()),
+            Home::Constant(tensor) => Allocation::Constant(tensor.name.clone()),
+            Home::Packed(tensor, packing) => {
+                Allocation::Packed(tensor.name.clone(), packing.tile_rows)
+            }
+        }
+    }
+
+    /// The layout of a buffer that is known to be packed.
+    pub fn packing(&self) -> &Packing {
+        let Home::Packed(_, packing) = &self.home else { panic!("{self:?} is not packed") };
+        packing
+    }
+}
+
+impl Index<BufferId> for Plan {
+    type Output = Buffer;
+
+    fn index(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.0]
+    }
+}
+
+/// The memory plan: every allocation that some plans need between them.
+pub struct Memory<'a>(pub std::collections::BTreeMap<Allocation, (usize, &'a Home)>);
+
+impl<'a> Memory<'a> {
+    /// Sizes each allocation for the largest buffer that lives in it.
+    pub fn of(plans: &'a [Arc<Plan>]) -> Self {
+        let mut memory = Self(Default::default());
+        for plan in plans {
+            for buffer in &plan.buffers {
+                let (bytes, _) = memory.0.entry(buffer.allocation()).or_insert((0, &buffer.home));
+                *bytes = buffer.bytes(plan.capacity).max(*bytes);
+            }
+        }
+        memory
+    }
+
+    /// The total size of the allocations that `filter` accepts.
+    pub fn bytes(&self, filter: impl Fn(&Allocation) -> bool) -> usize {
+        self.0.iter().filter(|(key, _)| filter(key)).map(|(_, (bytes, _))| bytes).sum()
+    }
+}

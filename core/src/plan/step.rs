@@ -1,0 +1,276 @@
+//! Steps: a skeleton, and the expressions that are spliced into it.
+//!
+//! Every skeleton computes some results ([`Var::Acc`], [`Var::Pick`]) for each [`Var::Row`] and
+//! [`Var::Col`], and hands them to a list of [stores](Store): its epilogue.
+
+use std::collections::BTreeSet;
+
+use crate::expr::{BufferId, Expr, Node, Var};
+use crate::graph::{Dim, Reduction};
+
+/// One launch of a kernel, as far as the planner is concerned.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    /// The range of [`Var::Row`]. A step of no rows is skipped, but its barrier still holds.
+    pub rows: Dim,
+    /// What is done.
+    pub kernel: Kernel,
+    /// Whether all earlier steps must finish first. Steps between two barriers are independent.
+    pub barrier: bool,
+}
+
+/// A skeleton with its hooks.
+#[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "each variant's type explains it")]
+pub enum Kernel {
+    Rows(RowLoop),
+    Product(Product),
+    Gather(Gather),
+    Attention(Attention),
+    ArgMax(ArgMax),
+}
+
+/// `if when { buffer[row, col] = value }`. All loads happen whatever `when` is.
+///
+/// A store into a [`Q8`](crate::graph::Element::Q8) buffer is unconditional, goes to the
+/// skeleton's own row and column, and is the only such store of its epilogue.
+#[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the fields are those of the formula")]
+pub struct Store {
+    pub buffer: BufferId,
+    pub row: Expr,
+    pub col: Expr,
+    pub value: Expr,
+    pub when: Expr,
+}
+
+/// Visits each column of each row, after reducing over the span of columns that it lies in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RowLoop {
+    /// The range of [`Var::Col`].
+    pub width: usize,
+    /// Columns that are reduced together; it divides the width.
+    pub span: usize,
+    /// The n-th of these gives `Acc(n)`, and may use those before it.
+    pub reductions: Vec<(Reduction, Expr)>,
+    /// What is done at each column.
+    pub stores: Vec<Store>,
+}
+
+/// Multiplies each row of one input by the rows of some weight matrices.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Product {
+    /// The activations.
+    pub input: BufferId,
+    /// If present, this computes the input, a single `Q8` row, which never reaches its buffer.
+    /// It has one span and one store, and must round as it would in a step of its own.
+    pub prologue: Option<RowLoop>,
+    /// Independent sets of columns.
+    pub segments: Vec<Segment>,
+}
+
+/// Columns of a [`Product`] that share their weights and their epilogue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    /// The range of [`Var::Col`].
+    pub width: usize,
+    /// One or two; the n-th gives `Acc(n)`. Two make a row group: a gate with its value, or the
+    /// halves of a rotated pair.
+    pub operands: Vec<Operand>,
+    /// The epilogue.
+    pub stores: Vec<Store>,
+}
+
+/// One dot product for each column of a [`Segment`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operand {
+    /// Packed weights.
+    pub weights: BufferId,
+    /// Which of their rows, in terms of [`Var::Col`] alone.
+    pub row: Expr,
+}
+
+/// Decodes a row of a packed table for each row of the step; `Acc(0)` is the weight at `Col`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gather {
+    /// Packed weights.
+    pub table: BufferId,
+    /// Which of their rows, in terms of [`Var::Row`]; always in range.
+    pub index: Expr,
+    /// The epilogue.
+    pub stores: Vec<Store>,
+}
+
+/// See [`graph::Attention`](crate::graph::Attention). `Acc(0)` is the output at `Col`, which
+/// runs through all heads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    /// Floats, all heads side by side.
+    pub queries: BufferId,
+    /// Halves, a row for each cell.
+    pub keys: BufferId,
+    /// Like the keys.
+    pub values: BufferId,
+    /// The page table, a row for each sequence.
+    pub pages: BufferId,
+    /// In terms of [`Var::Row`].
+    pub sequence: Expr,
+    /// In terms of [`Var::Row`].
+    pub position: Expr,
+    /// Elements in a head.
+    pub head_size: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// The epilogue.
+    pub stores: Vec<Store>,
+}
+
+/// See [`Op::ArgMax`](crate::graph::Op::ArgMax). The epilogue runs once a row, with `Col` zero.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ArgMax {
+    /// The range of [`Var::Col`] in `value`.
+    pub width: usize,
+    /// The candidates.
+    pub value: Expr,
+    /// The epilogue, which sees [`Var::Pick`].
+    pub stores: Vec<Store>,
+}
+
+impl Store {
+    /// Stores `value` at the skeleton's own row and column.
+    pub fn here(buffer: BufferId, value: impl Into<Expr>) -> Self {
+        let (row, col) = (Var::Row.into(), Var::Col.into());
+        Self { buffer, row, col, value: value.into(), when: true.into() }
+    }
+
+    /// Whether this is such a store.
+    pub fn is_here(&self) -> bool {
+        self.row.is(Var::Row) && self.col.is(Var::Col) && self.when == true.into()
+    }
+
+    /// Its expressions.
+    pub fn exprs(&self) -> [&Expr; 4] {
+        [&self.row, &self.col, &self.value, &self.when]
+    }
+
+    /// The store with each expression changed.
+    pub fn map(&self, change: impl FnMut(&Expr) -> Expr) -> Self {
+        let [row, col, value, when] = self.exprs().map(change);
+        Self { buffer: self.buffer, row, col, value, when }
+    }
+}
+
+impl RowLoop {
+    /// A loop with no reductions.
+    pub fn elementwise(width: usize, stores: Vec<Store>) -> Self {
+        Self { width, span: width, reductions: Vec::new(), stores }
+    }
+
+    fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        self.reductions.iter_mut().map(|(_, value)| value).chain(exprs_mut(&mut self.stores))
+    }
+}
+
+fn exprs_mut(stores: &mut [Store]) -> impl Iterator<Item = &mut Expr> {
+    stores.iter_mut().flat_map(|s| [&mut s.row, &mut s.col, &mut s.value, &mut s.when])
+}
+
+impl Kernel {
+    /// Each list of stores that reaches memory.
+    pub fn epilogues(&self) -> Vec<&Vec<Store>> {
+        match self {
+            Self::Product(product) => product.segments.iter().map(|s| &s.stores).collect(),
+            Self::Rows(RowLoop { stores, .. })
+            | Self::Gather(Gather { stores, .. })
+            | Self::Attention(Attention { stores, .. })
+            | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
+        }
+    }
+
+    /// The same, for a pass to change.
+    pub fn epilogues_mut(&mut self) -> Vec<&mut Vec<Store>> {
+        match self {
+            Self::Product(product) => product.segments.iter_mut().map(|s| &mut s.stores).collect(),
+            Self::Rows(RowLoop { stores, .. })
+            | Self::Gather(Gather { stores, .. })
+            | Self::Attention(Attention { stores, .. })
+            | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
+        }
+    }
+
+    /// Every expression that may hold a load.
+    pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        match self {
+            Self::Rows(rows) => rows.exprs_mut().collect(),
+            Self::Product(p) => {
+                let epilogues = p.segments.iter_mut().flat_map(|s| exprs_mut(&mut s.stores));
+                p.prologue.iter_mut().flat_map(RowLoop::exprs_mut).chain(epilogues).collect()
+            }
+            Self::Gather(g) => exprs_mut(&mut g.stores).chain([&mut g.index]).collect(),
+            Self::Attention(a) => {
+                exprs_mut(&mut a.stores).chain([&mut a.sequence, &mut a.position]).collect()
+            }
+            Self::ArgMax(a) => exprs_mut(&mut a.stores).chain([&mut a.value]).collect(),
+        }
+    }
+
+    /// The distinct loads in its expressions: a buffer, and a row and column.
+    pub fn loads(&self) -> Vec<(BufferId, [Expr; 2])> {
+        let mut kernel = self.clone();
+        let nodes = Expr::schedule(kernel.exprs_mut().into_iter().map(|expr| &*expr));
+        let load = |expr: &Expr| match expr.node() {
+            Node::Load(buffer, index) => Some((*buffer, index.clone())),
+            _ => None,
+        };
+        nodes.into_iter().filter_map(load).collect()
+    }
+
+    /// The buffers that the skeleton itself reads, as opposed to its expressions.
+    pub fn operands(&self) -> Vec<BufferId> {
+        match self {
+            Self::Rows(_) | Self::ArgMax(_) => Vec::new(),
+            Self::Product(p) => {
+                let weights = p.segments.iter().flat_map(|s| &s.operands).map(|o| o.weights);
+                p.prologue.is_none().then_some(p.input).into_iter().chain(weights).collect()
+            }
+            Self::Gather(g) => vec![g.table],
+            Self::Attention(a) => vec![a.queries, a.keys, a.values, a.pages],
+        }
+    }
+
+    /// Every buffer that it reads.
+    pub fn reads(&self) -> BTreeSet<BufferId> {
+        self.loads().into_iter().map(|(buffer, _)| buffer).chain(self.operands()).collect()
+    }
+
+    /// Every buffer that it writes.
+    pub fn writes(&self) -> BTreeSet<BufferId> {
+        self.epilogues().into_iter().flatten().map(|store| store.buffer).collect()
+    }
+
+    /// Gives its buffers other handles.
+    pub fn rename(&mut self, name: &impl Fn(BufferId) -> BufferId) {
+        for expr in self.exprs_mut() {
+            *expr = expr.rewrite(|node| match node.node() {
+                Node::Load(buffer, [row, col]) => {
+                    Some(Expr::load(name(*buffer), node.ty(), row, col))
+                }
+                _ => None,
+            });
+        }
+        self.epilogues_mut().into_iter().flatten().for_each(|s| s.buffer = name(s.buffer));
+        let operands: Vec<&mut BufferId> = match self {
+            Self::Rows(_) | Self::ArgMax(_) => Vec::new(),
+            Self::Product(p) => {
+                let weights =
+                    p.segments.iter_mut().flat_map(|s| &mut s.operands).map(|o| &mut o.weights);
+                let staged =
+                    p.prologue.iter_mut().flat_map(|p| &mut p.stores).map(|s| &mut s.buffer);
+                weights.chain(staged).chain([&mut p.input]).collect()
+            }
+            Self::Gather(g) => vec![&mut g.table],
+            Self::Attention(a) => vec![&mut a.queries, &mut a.keys, &mut a.values, &mut a.pages],
+        };
+        operands.into_iter().for_each(|buffer| *buffer = name(*buffer));
+    }
+}
