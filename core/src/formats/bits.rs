@@ -17,6 +17,15 @@ impl Bits {
         })
     }
 
+    /// The inverse of [`gather`](Self::gather), into bits that are still zero.
+    pub(super) fn scatter(pieces: &[Bits], block: &mut [u8], index: usize, mut value: u32) {
+        for piece in pieces {
+            let (byte, shift) = (piece.at)(index);
+            block[byte] |= ((value & ((1 << piece.width) - 1)) << shift) as u8;
+            value >>= piece.width;
+        }
+    }
+
     /// The two bytes of a half-precision float at byte `AT`.
     pub const fn half<const AT: usize>() -> [Bits; 2] {
         [Bits { width: 8, at: |_| (AT, 0) }, Bits { width: 8, at: |_| (AT + 1, 0) }]

@@ -1,5 +1,7 @@
 //! The float formats.
 
+use half::{bf16, f16};
+
 use super::{Coding, Format, field};
 use crate::expr::Prim;
 
@@ -10,11 +12,18 @@ pub static F32: Format = Format {
     block: 1,
     bytes: 4,
     coding: Coding::Float(|| field(0).unary(Prim::FloatFromBits)),
+    fit: |block| block.bytes.copy_from_slice(&block.values[0].to_le_bytes()),
 };
 
 /// IEEE half precision.
-pub static F16: Format =
-    Format { name: "F16", id: 1, block: 1, bytes: 2, coding: Coding::Float(|| field(0).half()) };
+pub static F16: Format = Format {
+    name: "F16",
+    id: 1,
+    block: 1,
+    bytes: 2,
+    coding: Coding::Float(|| field(0).half()),
+    fit: |block| block.bytes.copy_from_slice(&f16::from_f32(block.values[0]).to_le_bytes()),
+};
 
 /// The upper half of a single-precision float.
 pub static BF16: Format = Format {
@@ -23,4 +32,5 @@ pub static BF16: Format = Format {
     block: 1,
     bytes: 2,
     coding: Coding::Float(|| (field(0) << 16_u32).unary(Prim::FloatFromBits)),
+    fit: |block| block.bytes.copy_from_slice(&bf16::from_f32(block.values[0]).to_le_bytes()),
 };

@@ -1,10 +1,11 @@
 //! Weight formats, each described once.
 //!
 //! A format says where the bits of a block lie and what they mean. Everything else is derived
-//! from that: decoding on the host, repacking, and the decoder inside every backend's kernels.
-//! The blocks are ggml's; only the descriptions are ours.
+//! from that: decoding on the host, bit packing, repacking, and the decoder inside every backend's
+//! kernels. The blocks are ggml's; only the descriptions are ours.
 
 mod bits;
+mod block;
 mod float;
 mod q3_k;
 mod q4_0;
@@ -14,6 +15,7 @@ mod q5_1;
 mod q5_k;
 mod q6_k;
 mod q8_0;
+mod search;
 
 use std::fmt;
 
@@ -22,6 +24,7 @@ pub use float::{BF16, F16, F32};
 pub use {q3_k::Q3_K, q4_0::Q4_0, q4_k::Q4_K, q5_0::Q5_0, q5_1::Q5_1};
 pub use {q5_k::Q5_K, q6_k::Q6_K, q8_0::Q8_0};
 
+use self::block::{Block, Line};
 use crate::expr::{Expr, Scalar, Var};
 
 /// Every supported format.
@@ -45,6 +48,8 @@ pub struct Format {
     pub bytes: usize,
     /// What a block's bits mean.
     pub coding: Coding,
+    /// Chooses the bits that best stand for a block's values.
+    fit: fn(&mut Block),
 }
 
 /// What a block's bits mean.
@@ -108,12 +113,10 @@ impl Format {
                 }
             }
             Coding::Quantized(q) => {
-                let (scale, min, group) = ((q.scale)(), q.min.map(|min| min()), q.group());
+                let (line, group) = (q.line(), q.group());
                 for (block, out) in blocks {
                     for (start, out) in (0..).step_by(group).zip(out.chunks_exact_mut(group)) {
-                        let fields = |var: Var| q.field_at(var, block, start);
-                        let scale = scale.eval(&fields).float();
-                        let min = min.as_ref().map_or(0.0, |min| min.eval(&fields).float());
+                        let Line { scale, min } = line(block, start);
                         for (i, out) in (start..).zip(out) {
                             let code = Bits::gather(q.planes, block, i) as i8;
                             *out = scale * (f32::from(code) - f32::from(q.zero)) - min;
@@ -123,12 +126,39 @@ impl Format {
             }
         }
     }
+
+    /// Encodes whole blocks. Quantized formats expect finite values.
+    pub fn encode(&self, values: &[f32], out: &mut [u8]) {
+        assert_eq!(out.len(), self.size_of(values.len()));
+        out.fill(0);
+        let blocks = values.chunks_exact(self.block).zip(out.chunks_exact_mut(self.bytes));
+        let blocks = blocks.map(|(values, bytes)| Block { format: self, values, bytes });
+        let Some(q) = self.quantized() else {
+            return blocks.for_each(|mut block| (self.fit)(&mut block));
+        };
+        let (line, group) = (q.line(), q.group());
+        for mut block in blocks {
+            (self.fit)(&mut block);
+            for start in (0..self.block).step_by(group) {
+                block.round(start, group, line(block.bytes, start));
+            }
+        }
+    }
 }
 
 impl Quantized {
     /// How many weights share a scale and a minimum: 16 or 32.
     pub fn group(&self) -> usize {
         self.fields.iter().map(|field| field.span).fold(32, usize::min)
+    }
+
+    /// A function from a block and a weight's index to that weight's scale and minimum.
+    fn line(&self) -> impl Fn(&[u8], usize) -> Line {
+        let (scale, min) = ((self.scale)(), self.min.map(|min| min()));
+        move |block, weight| {
+            let value = |expr: &Expr| expr.eval(&|var| self.field_at(var, block, weight)).float();
+            Line { scale: value(&scale), min: min.as_ref().map_or(0.0, value) }
+        }
     }
 
     fn field_at(&self, var: Var, block: &[u8], weight: usize) -> Scalar {

@@ -1,6 +1,6 @@
 //! 256 three-bit codes, with a six-bit scale for every 16.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 
 /// Q3_K, at 3.4375 bits a weight.
 pub static Q3_K: Format = Format {
@@ -27,4 +27,9 @@ pub static Q3_K: Format = Format {
         scale: || field(0).half() * (field(1).float() - 32.0),
         min: None,
     }),
+    fit: |block| {
+        let scales = search::scales::<16>(block, -32..=31);
+        block.set_half(0, scales.unit);
+        block.set(1, &scales.counts.map(|count| count + 32));
+    },
 };

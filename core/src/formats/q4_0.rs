@@ -1,6 +1,6 @@
 //! 32 four-bit codes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 
 /// Q4_0, at 4.5 bits a weight.
 pub static Q4_0: Format = Format {
@@ -15,4 +15,5 @@ pub static Q4_0: Format = Format {
         scale: || field(0).half(),
         min: None,
     }),
+    fit: |block| block.set_half(0, search::scale(block)),
 };

@@ -1,6 +1,6 @@
 //! 32 five-bit codes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 
 /// Q5_0, at 5.5 bits a weight.
 pub static Q5_0: Format = Format {
@@ -18,4 +18,5 @@ pub static Q5_0: Format = Format {
         scale: || field(0).half(),
         min: None,
     }),
+    fit: |block| block.set_half(0, search::scale(block)),
 };

@@ -1,6 +1,6 @@
 //! 32 five-bit codes, a scale and the lowest weight.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 use crate::expr::Prim;
 
 /// Q5_1, at 6 bits a weight.
@@ -22,4 +22,9 @@ pub static Q5_1: Format = Format {
         scale: || field(0).half(),
         min: Some(|| field(1).half().unary(Prim::Neg)),
     }),
+    fit: |block| {
+        let (scale, min) = search::scale_and_min(block);
+        block.set_half(0, scale);
+        block.set_half(1, -min);
+    },
 };

@@ -18,4 +18,5 @@ pub static Q5_K: Format = Format {
         scale: || field(0).half() * field(2).float(),
         min: Some(|| field(1).half() * field(3).float()),
     }),
+    fit: super::Q4_K.fit,
 };

@@ -1,6 +1,6 @@
 //! 256 six-bit codes, with a signed byte of scale for every 16.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 
 /// Q6_K, at 6.5625 bits a weight.
 pub static Q6_K: Format = Format {
@@ -21,4 +21,9 @@ pub static Q6_K: Format = Format {
         scale: || field(0).half() * (((field(1) + 128_u32) & 255_u32).float() - 128.0),
         min: None,
     }),
+    fit: |block| {
+        let scales = search::scales::<16>(block, -128..=127);
+        block.set_half(0, scales.unit);
+        block.set(1, &scales.counts);
+    },
 };

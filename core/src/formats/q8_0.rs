@@ -1,6 +1,6 @@
 //! 32 signed bytes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field};
+use super::{Bits, Coding, Field, Format, Quantized, field, search};
 
 /// Q8_0, at 8.5 bits a weight.
 pub static Q8_0: Format = Format {
@@ -15,4 +15,5 @@ pub static Q8_0: Format = Format {
         scale: || field(0).half(),
         min: None,
     }),
+    fit: |block| block.set_half(0, search::scale(block)),
 };
