@@ -1,1 +1,5 @@
 //! Runs quantized language models (GGUF) on one GPU or the CPU.
+
+mod text;
+
+pub use text::{ChatTemplate, Decoder, Message, TextError, Tokenizer, read_text};

@@ -1,0 +1,94 @@
+//! Byte-level BPE: words start as bytes, and a ranked list says which pairs of tokens merge.
+
+use hashbrown::HashMap;
+use whipcrack_core::gguf::Metadata;
+
+use super::{
+    TextError,
+    merge::{Merge, Merger, Symbol},
+    split::{Family, Splitter},
+    vocabulary::Vocabulary,
+};
+
+/// The character that spells each byte: itself if it is visible in Latin-1, or else the next
+/// free one from U+0100.
+pub const ALPHABET: [char; 256] = {
+    let (mut alphabet, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
+    while byte < 256 {
+        let visible = matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF);
+        alphabet[byte as usize] = char::from_u32(if visible { byte } else { spare }).unwrap();
+        spare += !visible as u32;
+        byte += 1;
+    }
+    alphabet
+};
+
+pub struct Bpe {
+    pub family: &'static Family,
+    splitter: Splitter,
+    /// Some vocabularies lack the bytes that their training text lacked.
+    bytes: [Option<u32>; 256],
+    merges: HashMap<(u32, u32), Merge>,
+}
+
+impl Bpe {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self, TextError> {
+        let name = metadata.optional::<&str>("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
+        let family = Family::named(name.unwrap_or_else(|| {
+            tracing::warn!("the model names no pre-tokenizer, which may worsen its answers");
+            "default"
+        }))?;
+
+        let lines: &[String] = metadata.get("tokenizer.ggml.merges")?;
+        let mut merges = HashMap::with_capacity(lines.len());
+        let mut joined = String::new();
+        // A line is two spellings and a space. One that is not about text tokens cannot apply.
+        let mut parse = |line: &str| {
+            let (left, right) = line.split_once(' ')?;
+            joined.clear();
+            joined.extend([left, right]);
+            let pair = (vocabulary.text_token(left)?, vocabulary.text_token(right)?);
+            Some((pair, vocabulary.text_token(&joined)?))
+        };
+        for (rank, line) in (0..=u32::MAX).zip(lines) {
+            if let Some((pair, token)) = parse(line) {
+                merges.entry(pair).or_insert(Merge { rank, token });
+            }
+        }
+
+        let bytes = ALPHABET.map(|letter| vocabulary.text_token(letter.encode_utf8(&mut [0; 4])));
+        Ok(Self { family, splitter: family.splitter(), bytes, merges })
+    }
+
+    /// Appends the tokens of `text`. A byte that has no token is left out.
+    pub fn encode(&self, vocabulary: &Vocabulary, text: &str, tokens: &mut Vec<u32>) {
+        let mut merger = Merger::default();
+        let mut spelling = String::new();
+        self.splitter.split(text, |word| {
+            if self.family.whole_words {
+                spelling.clear();
+                spelling.extend(word.bytes().map(|byte| ALPHABET[usize::from(byte)]));
+                if let Some(token) = vocabulary.text_token(&spelling) {
+                    return tokens.push(token);
+                }
+            }
+            let symbols = word.bytes().enumerate().map(|(start, byte)| Symbol {
+                start,
+                end: start + 1,
+                token: self.bytes[usize::from(byte)],
+            });
+            let rule = |a: Symbol, b: Symbol| self.merges.get(&(a.token?, b.token?)).copied();
+            tokens.extend(merger.run(symbols, rule).filter_map(|symbol| symbol.token));
+        });
+    }
+}
+
+/// Appends the bytes that `spelling` stands for. A character outside the alphabet is itself.
+pub fn unspell(spelling: &str, bytes: &mut Vec<u8>) {
+    for character in spelling.chars() {
+        match ALPHABET.iter().position(|&letter| letter == character) {
+            Some(byte) => bytes.push(byte as u8),
+            None => bytes.extend(character.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+}

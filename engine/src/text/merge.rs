@@ -1,0 +1,87 @@
+//! The merge loop: join the best-ranked pair of neighbours, leftmost first, until none is left.
+//!
+//! Symbols form a linked list and candidate pairs wait in a heap, so `n` symbols take
+//! `O(n log n)`. A pair that an earlier merge has broken is dropped when it comes up.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+/// A span of the text being merged, and its token if the vocabulary has one.
+#[derive(Clone, Copy)]
+pub struct Symbol {
+    pub start: usize,
+    pub end: usize,
+    pub token: Option<u32>,
+}
+
+/// What two neighbours become. Lower ranks merge first.
+#[derive(Clone, Copy)]
+pub struct Merge {
+    pub rank: u32,
+    pub token: u32,
+}
+
+/// A link past either end of the list, or out of a symbol that has been absorbed.
+const NOWHERE: usize = usize::MAX;
+
+struct Node {
+    symbol: Symbol,
+    previous: usize,
+    next: usize,
+}
+
+/// Fields are in the order of priority.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    rank: u32,
+    left: usize,
+    /// Where the right symbol ended when the pair was queued.
+    end: usize,
+    token: u32,
+}
+
+/// The loop's memory, reused from word to word.
+#[derive(Default)]
+pub struct Merger {
+    nodes: Vec<Node>,
+    queue: BinaryHeap<Reverse<Candidate>>,
+}
+
+impl Merger {
+    /// Merges adjacent `symbols` as far as `rule` allows, and yields what remains.
+    pub fn run(
+        &mut self,
+        symbols: impl Iterator<Item = Symbol>,
+        rule: impl Fn(Symbol, Symbol) -> Option<Merge>,
+    ) -> impl Iterator<Item = Symbol> {
+        let Self { nodes, queue } = self;
+        nodes.clear();
+        nodes.extend(symbols.enumerate().map(|(i, symbol)| Node {
+            symbol,
+            previous: i.checked_sub(1).unwrap_or(NOWHERE),
+            next: i + 1,
+        }));
+        let candidate = |nodes: &[Node], left: usize| {
+            let node = nodes.get(left)?;
+            let right = nodes.get(node.next)?.symbol;
+            let Merge { rank, token } = rule(node.symbol, right)?;
+            Some(Reverse(Candidate { rank, left, end: right.end, token }))
+        };
+
+        queue.extend((0..nodes.len()).filter_map(|left| candidate(nodes, left)));
+        while let Some(Reverse(Candidate { left, end, token, .. })) = queue.pop() {
+            let right = nodes[left].next;
+            let Some(right) = nodes.get_mut(right).filter(|right| right.symbol.end == end) else {
+                continue;
+            };
+            let next = std::mem::replace(&mut right.next, NOWHERE);
+            nodes[left].symbol = Symbol { end, token: Some(token), ..nodes[left].symbol };
+            nodes[left].next = next;
+            if let Some(next) = nodes.get_mut(next) {
+                next.previous = left;
+            }
+            queue.extend(candidate(nodes, nodes[left].previous));
+            queue.extend(candidate(nodes, left));
+        }
+        nodes.iter().filter(|node| node.next != NOWHERE).map(|node| node.symbol)
+    }
+}

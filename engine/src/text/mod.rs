@@ -1,0 +1,66 @@
+//! Text in and out of a model: prompt files, chat templates, tokens, and text again.
+//!
+//! A [`Tokenizer`] cuts text at the spellings of the vocabulary's markers and hands what lies
+//! between them to byte-level BPE or to SentencePiece. Both run one merge loop, and differ in
+//! the symbols they start from and in the pair they join first.
+
+mod bpe;
+mod chat;
+mod decoder;
+mod file;
+mod jinja;
+mod json;
+mod merge;
+mod sentencepiece;
+mod split;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+mod vocabulary;
+
+use std::{io, path::PathBuf};
+
+use whipcrack_core::gguf;
+
+pub use self::{
+    chat::{ChatTemplate, Message},
+    decoder::Decoder,
+    file::read_text,
+    tokenizer::Tokenizer,
+};
+
+/// Why a vocabulary, a chat template or a prompt file could not be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TextError {
+    /// A tokenizer key is missing or has the wrong type.
+    #[error(transparent)]
+    Metadata(#[from] gguf::Error),
+    /// The file asks for a tokenizer or a pre-tokenizer that is not implemented.
+    #[error("the {what} {name:?} is not supported; use a model with one of: {supported}")]
+    Unsupported {
+        /// "tokenizer" or "pre-tokenizer".
+        what: &'static str,
+        /// Its name in the file.
+        name: String,
+        /// The names that would have been accepted.
+        supported: String,
+    },
+    /// The vocabulary contradicts itself.
+    #[error("the model's vocabulary is damaged: {0}; download or convert the model again")]
+    Vocabulary(String),
+    /// The chat template does not compile, fails, or refuses the conversation.
+    #[error("the model's chat template failed: {0}; change the messages or use a raw prompt")]
+    Template(String),
+    /// A prompt file could not be read.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What the system reported.
+        cause: io::Error,
+    },
+    /// A prompt file is not in a Unicode encoding.
+    #[error("{} is not UTF-8 or UTF-16 text; save it as UTF-8", .0.display())]
+    Encoding(PathBuf),
+}

@@ -1,0 +1,190 @@
+//! Pre-tokenizers: how byte-level BPE cuts text into words, across which nothing merges.
+//!
+//! A GGUF file holds only the name of its pre-tokenizer, so the patterns are listed here.
+
+use regex_automata::{Input, meta::Regex};
+
+use super::TextError;
+
+/// One pass over the words so far. Matches become words, and so do the gaps between them.
+#[derive(Clone, Copy)]
+enum Pass {
+    /// The matches of a pattern.
+    Isolate(&'static str),
+    /// The matches of the first alternative that fits, or else a run of whitespace, which leaves
+    /// its last character to the word that follows. Model authors write that as `\s+(?!\S)|\s+`;
+    /// doing it by hand spares look-ahead, and so keeps matching linear.
+    Words(&'static [&'static str]),
+}
+use Pass::{Isolate, Words};
+
+const CONTRACTION: &str = r"'(?i-u:[stmd]|re|ve|ll)";
+const WORD: &str = r"[^\r\n\pL\pN]?\pL+";
+const SIGNS: &str = r" ?[^\s\pL\pN]+[\r\n]*";
+const LINE_ENDS: &str = r"\s*[\r\n]+";
+
+const GPT2: Pass = Words(&[r"'(?:[stmd]|re|ve|ll)", r" ?\pL+", r" ?\pN+", r" ?[^\s\pL\pN]+"]);
+const LLAMA3: Pass = Words(&[CONTRACTION, WORD, r"\pN{1,3}", SIGNS, LINE_ENDS]);
+const QWEN2: Pass = Words(&[CONTRACTION, WORD, r"\pN", SIGNS, LINE_ENDS]);
+/// Also cuts before a capital inside a word. As in llama.cpp, only ASCII letters have a case.
+const TEKKEN: Pass = Words(&[
+    r"[^\r\n\pL\pN]?[\pL--a-z]*[\pL--A-Z]+",
+    r"[^\r\n\pL\pN]?[\pL--a-z]+[\pL--A-Z]*",
+    r"\pN",
+    r" ?[^\s\pL\pN]+[\r\n/]*",
+    LINE_ENDS,
+]);
+
+/// What the name of a pre-tokenizer stands for.
+pub struct Family {
+    names: &'static [&'static str],
+    passes: &'static [Pass],
+    /// A word that is itself a token is taken as it is, wherever the merges would lead.
+    pub whole_words: bool,
+    /// Whether text starts with BOS, in a file that does not say.
+    pub adds_bos: bool,
+}
+
+const fn family(names: &'static [&'static str], passes: &'static [Pass]) -> Family {
+    Family { names, passes, whole_words: false, adds_bos: false }
+}
+
+static FAMILIES: &[Family] = &[
+    family(
+        &["default"],
+        &[Isolate(r"[\pP$+<=>^~|]+"), GPT2, Isolate(r"\pN+"), Isolate("[0-9]{3}")],
+    ),
+    family(&["gpt-2", "phi-2", "mpt", "olmo", "mellum", "granite-docling", "trillion"], &[GPT2]),
+    family(
+        &["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"],
+        &[Isolate(r"\pN"), GPT2],
+    ),
+    Family {
+        whole_words: true,
+        adds_bos: true,
+        ..family(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "midm-2.0"], &[LLAMA3])
+    },
+    family(&["smaug-bpe", "dbrx"], &[LLAMA3]),
+    family(&["qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"], &[QWEN2]),
+    Family { whole_words: true, adds_bos: true, ..family(&["tekken"], &[TEKKEN]) },
+    family(
+        &["deepseek-coder"],
+        &[
+            Isolate(r"[\r\n]"),
+            Isolate(r"\s?\pL+"),
+            Isolate(r"\s?\pP+"),
+            Isolate(r"[\u0800-\u9FA5\uAC00-\uD7FF--\s]+"),
+            Isolate(r"\pN"),
+        ],
+    ),
+];
+
+impl Family {
+    pub fn named(name: &str) -> Result<&'static Self, TextError> {
+        FAMILIES.iter().find(|family| family.names.contains(&name)).ok_or_else(|| {
+            let supported: Vec<_> = FAMILIES.iter().map(|family| family.names[0]).collect();
+            let (name, supported) = (name.into(), supported.join(", "));
+            TextError::Unsupported { what: "pre-tokenizer", name, supported }
+        })
+    }
+
+    pub fn splitter(&self) -> Splitter {
+        Splitter(self.passes.iter().map(|pass| pass.compile()).collect())
+    }
+}
+
+impl Pass {
+    /// A regex whose second pattern, if it has one, is the run of whitespace.
+    fn compile(self) -> Regex {
+        let patterns = match self {
+            Isolate(pattern) => vec![pin_unicode(pattern)],
+            Words(alternatives) => vec![pin_unicode(&alternatives.join("|")), r"\s+".into()],
+        };
+        Regex::new_many(&patterns).expect("the built-in patterns are valid")
+    }
+}
+
+/// Limits categories to Unicode 15.1, as llama.cpp has them, so that ids do not change with the
+/// tables of the regex library.
+fn pin_unicode(pattern: &str) -> String {
+    [r"\pL", r"\pN", r"\pP"].iter().fold(pattern.into(), |pattern, category| {
+        pattern.replace(category, &format!(r"[{category}&&\p{{Age=15.1}}]"))
+    })
+}
+
+/// The compiled passes of a [`Family`].
+pub struct Splitter(Vec<Regex>);
+
+impl Splitter {
+    /// Calls `word` on each word of `text`, in order. Together they are the whole text.
+    pub fn split(&self, text: &str, mut word: impl FnMut(&str)) {
+        split(&self.0, text, &mut word);
+    }
+}
+
+fn split(passes: &[Regex], mut text: &str, word: &mut impl FnMut(&str)) {
+    let Some((pass, later)) = passes.split_first() else { return word(text) };
+    while !text.is_empty() {
+        let Some(found) = pass.search(&Input::new(text)) else { return split(later, text, word) };
+        let (start, mut end) = (found.start(), found.end());
+        if found.pattern().as_usize() == 1 && end < text.len() {
+            let last = text.floor_char_boundary(end - 1);
+            end = if last > start { last } else { end };
+        }
+        if start > 0 {
+            split(later, &text[..start], word);
+        }
+        split(later, &text[start..end], word);
+        text = &text[end..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The words of `text`, with a bar between them.
+    fn cut(name: &str, text: &str) -> String {
+        let mut words = Vec::new();
+        Family::named(name).unwrap().splitter().split(text, |word| words.push(word.to_owned()));
+        words.join("|")
+    }
+
+    #[test]
+    fn every_family_keeps_all_of_the_text() {
+        let text = "  It'S 12345\u{a0}\u{a0}naïve\r\n\n\t中文 🦀\0 ";
+        for family in FAMILIES {
+            assert_eq!(cut(family.names[0], text).replace('|', ""), text);
+        }
+    }
+
+    #[test]
+    fn contractions_in_capitals() {
+        assert_eq!(cut("gpt-2", "I'll I'LLy"), "I|'ll| I|'|LLy");
+        assert_eq!(cut("llama-bpe", "I'll I'LLy 'ſo"), "I|'ll| I|'LL|y| '|ſo");
+        assert_eq!(cut("tekken", "I'LL camelCase"), "I|'LL| camel|Case");
+    }
+
+    #[test]
+    fn long_numbers() {
+        assert_eq!(cut("gpt-2", "a 1234567"), "a| 1234567");
+        assert_eq!(cut("default", "a 1234567"), "a| |123|456|7");
+        assert_eq!(cut("llama-bpe", "a 1234567"), "a| |123|456|7");
+        assert_eq!(cut("qwen2", "a  1²3"), "a| | |1|²|3");
+        assert_eq!(cut("smollm", "a  1²3"), "a|  |1|²|3");
+    }
+
+    #[test]
+    fn runs_of_whitespace() {
+        assert_eq!(cut("gpt-2", "a   b\n\n\nc  "), "a|  | b|\n\n|\n|c|  ");
+        assert_eq!(cut("qwen2", "a \n\n  b.\n\nc"), "a| \n\n| | b|.\n\n|c");
+        assert_eq!(cut("qwen2", "a\u{3000}\u{3000}b"), "a|\u{3000}|\u{3000}b");
+    }
+
+    #[test]
+    fn combining_accents_and_new_letters_are_not_letters() {
+        assert_eq!(cut("gpt-2", "e\u{301}te"), "e|\u{301}|te");
+        assert_eq!(cut("qwen2", "e\u{301}te"), "e|\u{301}te");
+        assert_eq!(cut("gpt-2", "a\u{a7cb}"), "a|\u{a7cb}");
+    }
+}

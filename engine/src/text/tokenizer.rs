@@ -1,0 +1,203 @@
+//! From text to token ids, as a GGUF file's `tokenizer.ggml.*` keys describe it.
+
+use std::{fmt, ops::Range};
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+use whipcrack_core::gguf::Metadata;
+
+use super::{
+    Decoder, TextError,
+    bpe::{self, Bpe},
+    sentencepiece::{self, SentencePiece},
+    vocabulary::{Kind, Vocabulary},
+};
+
+enum Model {
+    Bpe(Box<Bpe>),
+    SentencePiece(Box<SentencePiece>),
+}
+
+/// A model's vocabulary and the rules that cut text into it. The ids are llama.cpp's.
+pub struct Tokenizer {
+    pub(super) vocabulary: Vocabulary,
+    model: Model,
+    /// Finds the spellings of control and user-defined tokens; pattern `i` is `markers[i]`.
+    finder: AhoCorasick,
+    markers: Vec<u32>,
+    bos: Option<u32>,
+    pub(super) eos: Option<u32>,
+    adds_bos: bool,
+    adds_eos: bool,
+    ends: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer of a model, or of a file that holds only a vocabulary.
+    pub fn from_metadata(metadata: &Metadata) -> Result<Self, TextError> {
+        let name: &str = metadata.get("tokenizer.ggml.model")?;
+        let vocabulary = Vocabulary::from_metadata(metadata)?;
+        // Converters write an id beyond the vocabulary, such as `u32::MAX`, to mean that there is none.
+        let special = |role: &str, default: Option<u32>| -> Result<_, TextError> {
+            let id = metadata.optional::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?;
+            Ok([id, default].into_iter().flatten().find(|&id| (id as usize) < vocabulary.len()))
+        };
+
+        let (model, adds_bos, bos, eos) = match name {
+            "gpt2" => {
+                let bpe = Bpe::new(metadata, &vocabulary)?;
+                let adds_bos = bpe.family.adds_bos;
+                (Model::Bpe(bpe.into()), adds_bos, None, None)
+            }
+            "llama" => {
+                let model =
+                    SentencePiece::new(metadata, &vocabulary, special("unknown", Some(0))?)?;
+                (Model::SentencePiece(model.into()), true, Some(1), Some(2))
+            }
+            _ => {
+                let supported = "gpt2 (byte-level BPE), llama (SentencePiece)".into();
+                let name = name.into();
+                return Err(TextError::Unsupported { what: "tokenizer", name, supported });
+            }
+        };
+        let (bos, eos) = (special("bos", bos)?, special("eos", eos)?);
+        let adds_bos = metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
+        let adds_eos = metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        if adds_bos && bos.is_none() {
+            return Err(TextError::Vocabulary("it asks for a BOS token and has none".into()));
+        }
+        let declared_ends = [eos, special("eot", None)?, special("eom", None)?];
+        let ends = declared_ends.iter().flatten().chain(vocabulary.ends()).copied().collect();
+
+        let markers: Vec<u32> = vocabulary.markers().collect();
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(markers.iter().map(|&token| vocabulary.spelling(token)))
+            .map_err(|_| TextError::Vocabulary("its control tokens are too long".into()))?;
+        Ok(Self { vocabulary, model, finder, markers, bos, eos, adds_bos, adds_eos, ends })
+    }
+
+    /// The ids of `text`, in which the spelling of a control token is that token. BOS comes first
+    /// if the vocabulary asks for it, and EOS last if it asks for both.
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.framed(self.tokens(text, |_| true))
+    }
+
+    /// Like [`encode`](Self::encode), but the spelling of a control token stays text.
+    pub fn encode_plain(&self, text: &str) -> Vec<u32> {
+        self.framed(self.tokens(text, |_| false))
+    }
+
+    /// A decoder for one stream of tokens.
+    pub fn decoder(&self) -> Decoder<'_> {
+        Decoder::new(self)
+    }
+
+    /// The number of tokens, which is never zero.
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.vocabulary.len()
+    }
+
+    /// The token that begins a sequence, if the vocabulary has one.
+    pub fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// Whether encoded text starts with [`bos`](Self::bos).
+    pub fn adds_bos(&self) -> bool {
+        self.adds_bos
+    }
+
+    /// Whether `token` ends the model's turn or the document.
+    pub fn ends_generation(&self, token: u32) -> bool {
+        self.ends.contains(&token)
+    }
+
+    fn framed(&self, mut tokens: Vec<u32>) -> Vec<u32> {
+        if self.adds_bos {
+            tokens.splice(..0, self.bos);
+            tokens.extend(self.eos.filter(|_| self.adds_eos));
+        }
+        tokens
+    }
+
+    /// The ids of `text` alone. A control token counts only at the offsets that `trusted` accepts.
+    pub(super) fn tokens(&self, text: &str, trusted: impl Fn(usize) -> bool) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        let mut done = 0;
+        for (span, marker) in self.find_markers(text, trusted) {
+            self.merge(&text[done..span.start], &mut tokens);
+            tokens.push(marker);
+            done = span.end;
+        }
+        self.merge(&text[done..], &mut tokens);
+        tokens
+    }
+
+    /// The offsets at which `text` spells a control token, of those that `trusted` accepts.
+    pub(super) fn find_controls(
+        &self,
+        text: &str,
+        trusted: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = usize> {
+        self.find_markers(text, trusted)
+            .filter(|&(_, marker)| self.vocabulary.kind(marker) == Kind::Control)
+            .map(|(span, _)| span.start)
+    }
+
+    /// The first character of each control token.
+    pub(super) fn control_openers(&self) -> impl Iterator<Item = char> {
+        self.markers
+            .iter()
+            .filter(|&&marker| self.vocabulary.kind(marker) == Kind::Control)
+            .filter_map(|&marker| self.vocabulary.spelling(marker).chars().next())
+    }
+
+    fn find_markers(
+        &self,
+        text: &str,
+        trusted: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = (Range<usize>, u32)> {
+        let mut from = 0;
+        std::iter::from_fn(move || {
+            loop {
+                let found = self.finder.find(Input::new(text).range(from..))?;
+                let marker = self.markers[found.pattern()];
+                if self.vocabulary.kind(marker) != Kind::Control || trusted(found.start()) {
+                    from = found.end();
+                    return Some((found.range(), marker));
+                }
+                from = found.start() + 1;
+            }
+        })
+    }
+
+    fn merge(&self, text: &str, tokens: &mut Vec<u32>) {
+        match &self.model {
+            _ if text.is_empty() => {}
+            Model::Bpe(model) => model.encode(&self.vocabulary, text, tokens),
+            Model::SentencePiece(model) => model.encode(&self.vocabulary, text, tokens),
+        }
+    }
+
+    /// Appends the bytes that `token` prints, which may be part of a character.
+    pub(super) fn print(&self, token: u32, bytes: &mut Vec<u8>) {
+        let spelling = || self.vocabulary.spelling(token);
+        match (self.vocabulary.kind(token), &self.model) {
+            (Kind::Control | Kind::Unused, _) => {}
+            (Kind::UserDefined, _) => bytes.extend(spelling().bytes()),
+            (Kind::Byte, _) => {
+                bytes.extend(spelling().get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
+            }
+            (Kind::Normal, Model::Bpe(_)) => bpe::unspell(spelling(), bytes),
+            (Kind::Normal, Model::SentencePiece(_)) => sentencepiece::unspell(spelling(), bytes),
+        }
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
