@@ -1,0 +1,5 @@
+//! The backends that run on the processor.
+
+mod reference;
+
+pub use reference::Reference;

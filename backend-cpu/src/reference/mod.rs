@@ -1,0 +1,185 @@
+//! The plain reference, which defines every op.
+//!
+//! It ignores a plan's steps and interprets its graph node by node, so it checks the planner as
+//! well as the kernels. Weights are decoded, activations are never rounded, half-precision state
+//! is kept as floats, and sums are taken in double precision.
+
+mod array;
+mod ops;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use half::f16;
+use whipcrack_core::backend::{Arithmetic, Backend, Capabilities, Device, Error, Executor, Kind};
+use whipcrack_core::graph::{Counts, Element, Graph, NodeId, Op};
+use whipcrack_core::plan::Plan;
+
+use array::Array;
+
+/// The backend that all others are checked against.
+pub struct Reference {
+    device: Device,
+    capabilities: Capabilities,
+}
+
+impl Reference {
+    /// Opens it, which cannot fail.
+    pub fn new() -> Self {
+        let floats = Arithmetic {
+            for_quantized: Element::F32,
+            for_floats: Element::F32,
+            quantizing_epilogues: false,
+        };
+        Self {
+            device: Device {
+                backend: "reference",
+                index: 0,
+                name: "graph interpreter".into(),
+                driver: String::new(),
+                kind: Kind::Processor,
+                memory: None,
+                path: "decoded weights, f64 sums".into(),
+            },
+            capabilities: Capabilities {
+                buffer_bytes: usize::MAX,
+                step_buffers: usize::MAX,
+                tile_rows: 1,
+                prologue_width: 0,
+                prompt: floats,
+                decode: floats,
+            },
+        }
+    }
+}
+
+impl Default for Reference {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Backend for Reference {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
+        let mut sizes: HashMap<&str, (Element, usize)> = HashMap::new();
+        for plan in plans {
+            for (_, node) in plan.graph.nodes() {
+                if let Op::State(name, element, shape) = &node.op {
+                    let (_, len) = sizes.entry(name).or_insert((*element, 0));
+                    *len = shape.lens(plan.capacity).iter().product::<usize>().max(*len);
+                }
+            }
+        }
+        let zeros = |(name, (element, len)): (&str, _)| {
+            (name.to_owned(), State { element, words: Arc::new(vec![0; len]) })
+        };
+        Ok(Box::new(Interpreter {
+            graphs: plans.iter().map(|plan| plan.graph.clone()).collect(),
+            states: sizes.into_iter().map(zeros).collect(),
+            results: VecDeque::new(),
+        }))
+    }
+}
+
+/// A word for each element, shared with the arrays that stand for it until it is next written.
+struct State {
+    element: Element,
+    words: Arc<Vec<u32>>,
+}
+
+struct Interpreter {
+    graphs: Vec<Arc<Graph>>,
+    states: HashMap<String, State>,
+    results: VecDeque<Vec<u32>>,
+}
+
+impl Interpreter {
+    fn run(&mut self, graph: &Graph, counts: Counts) {
+        let reads =
+            graph.nodes().flat_map(|(id, node)| node.op.inputs().into_iter().map(move |x| (x, id)));
+        let last_reader: HashMap<NodeId, NodeId> = reads.collect();
+        let mut live: HashMap<NodeId, Array> = HashMap::new();
+        for (id, node) in graph.nodes() {
+            let lens = node.shape.lens(counts);
+            let value = match (&node.op, graph.state(id)) {
+                // Whoever reads a constant decodes as much of it as it needs.
+                (Op::Constant(_), _) => continue,
+                (op, Some((name, _))) => {
+                    let changes = ops::changes(op, &|x| operand(graph, &live, x));
+                    // With its old value gone, the state can change in place.
+                    live.retain(|x, _| last_reader[x] > id);
+                    let words = &mut self.states.get_mut(name).expect("it was loaded").words;
+                    for (at, new) in changes {
+                        Arc::make_mut(words)[at..][..new.len()].copy_from_slice(&new);
+                    }
+                    Array::shared(node.ty, lens, words.clone())
+                }
+                _ => {
+                    let words = ops::compute(graph, &node.op, &lens, &|x| operand(graph, &live, x));
+                    Array::new(node.ty, lens, words)
+                }
+            };
+            live.insert(id, value);
+            live.retain(|x, _| last_reader.get(x).is_some_and(|&reader| reader > id));
+        }
+    }
+}
+
+fn operand(graph: &Graph, live: &HashMap<NodeId, Array>, id: NodeId) -> Array {
+    match &graph[id].op {
+        Op::Constant(tensor) => Array::decoded(tensor),
+        _ => live[&id].clone(),
+    }
+}
+
+impl Executor for Interpreter {
+    fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error> {
+        let Some(state) = self.states.get_mut(state) else { return Ok(()) };
+        let target = Arc::make_mut(&mut state.words);
+        if state.element == Element::F16 {
+            let halves = words.iter().flat_map(|&word| [word as u16, (word >> 16) as u16]);
+            for (target, half) in target[2 * offset..].iter_mut().zip(halves) {
+                *target = f16::from_bits(half).to_f32().to_bits();
+            }
+        } else {
+            target[offset..][..words.len()].copy_from_slice(words);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
+        let missing = || Error::Unavailable(format!("no plan uses the state {state}"));
+        words.copy_from_slice(&self.states.get(state).ok_or_else(missing)?.words[..words.len()]);
+        Ok(())
+    }
+
+    fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error> {
+        let graph = self.graphs[plan].clone();
+        self.run(&graph, counts);
+        let mut result = Vec::new();
+        if let Some(id) = graph.result {
+            result.resize(graph[id].shape.lens(counts).iter().product(), 0);
+            self.read(graph.state(id).expect("a result is state").0, &mut result)?;
+        }
+        self.results.push_back(result);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<u32>, Error> {
+        Ok(self.results.pop_front().expect("a run was submitted"))
+    }
+
+    fn profile(&mut self, plan: usize, counts: Counts) -> Result<Vec<Duration>, Error> {
+        self.run(&self.graphs[plan].clone(), counts);
+        Ok(Vec::new())
+    }
+}
