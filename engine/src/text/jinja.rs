@@ -1,12 +1,14 @@
 //! Jinja as transformers sets it up for chat templates, with a bound on the work of a rendering.
 
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, syntax::SyntaxConfig};
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, value::ValueKind,
+};
 use regex_automata::meta::Regex;
 
 use super::{TextError, json::tojson};
 
 /// A rendering may run this many instructions, or make 64 times as many bytes. Templates come
-/// from downloaded files, and real ones need a small part of it for the longest conversation.
+/// from downloaded files, and a usual one fits a megabyte of conversation in it.
 const FUEL: u64 = 20_000_000;
 
 const NAME: &str = "template";
@@ -18,17 +20,14 @@ pub struct Jinja(Environment<'static>);
 impl Jinja {
     pub fn compile(source: &str) -> Result<Self, TextError> {
         let mut jinja = Environment::new();
-        jinja.set_syntax(
-            SyntaxConfig::builder()
-                .trim_blocks(true)
-                .lstrip_blocks(true)
-                .build()
-                .map_err(explain)?,
-        );
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        jinja.set_syntax(syntax.map_err(explain)?);
         jinja.set_auto_escape_callback(|_| AutoEscape::None);
         jinja.set_fuel(Some(FUEL));
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.add_filter("tojson", tojson);
+        jinja.add_test("iterable", is_collection);
+        jinja.add_test("sequence", is_collection);
         jinja.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         jinja.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
@@ -55,6 +54,12 @@ fn normalize(source: &str) -> String {
         done = found.end();
     }
     (normal + &source[done..]).replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// What Python can both iterate and index: text and maps too, but not `None`.
+fn is_collection(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
 }
 
 /// An error for a filter or a function to return.

@@ -36,7 +36,7 @@ impl Tokenizer {
     pub fn from_metadata(metadata: &Metadata) -> Result<Self, TextError> {
         let name: &str = metadata.get("tokenizer.ggml.model")?;
         let vocabulary = Vocabulary::from_metadata(metadata)?;
-        // Converters write an id beyond the vocabulary, such as `u32::MAX`, to mean that there is none.
+        // Converters write an id beyond the vocabulary, such as `u32::MAX`, for "none".
         let special = |role: &str, default: Option<u32>| -> Result<_, TextError> {
             let id = metadata.optional::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?;
             Ok([id, default].into_iter().flatten().find(|&id| (id as usize) < vocabulary.len()))

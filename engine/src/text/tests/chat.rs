@@ -87,7 +87,8 @@ fn templates_render_as_in_transformers() {
     for (source, expected) in [
         ("{% for m in messages[::-1] %}{{ m.role[0] }}{% endfor %}", "aus"),
         (
-            "{% set n = namespace(i=0) %}{% for m in messages %}{% set n.i = n.i + 1 %}{% endfor %}{{ n.i }}",
+            "{% set n = namespace(i=0) %}{% for m in messages %}{% set n.i = n.i + 1 %}{% endfor %}\
+             {{ n.i }}",
             "3",
         ),
         ("{{ messages[1]['content'].split(',')[-1].strip().upper() }}", "B"),
@@ -98,6 +99,7 @@ fn templates_render_as_in_transformers() {
             "{{ none }} {{ true }} {{ [1, 'a'] }} {{ missing }}|{{ tools is none }}",
             "None True [1, 'a'] |True",
         ),
+        ("{{ tools is iterable }} {{ 'a' is sequence }} {{ {} is sequence }}", "False True True"),
         ("{{ messages[0] | tojson }}", r#"{"role": "system", "content": "one"}"#),
         (
             r#"{{ ['<é>\'"\n\u0001', none, true, 1.0, 0.00001] | tojson }}"#,
@@ -105,7 +107,8 @@ fn templates_render_as_in_transformers() {
         ),
         ("{{ {'b': [1], 'a': {}} | tojson(indent=1) }}", "{\n \"b\": [\n  1\n ],\n \"a\": {}\n}"),
         (
-            "{{ {'b': 1, 'a': '🦀'} | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
+            "{{ {'b': 1, 'a': '🦀'} \
+             | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
             r#"{"a":"\ud83e\udd80","b":1}"#,
         ),
         (
@@ -134,11 +137,13 @@ fn a_failing_template_is_an_error() {
             too_much,
         ),
         (
-            "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "{% set n = namespace(s='a') %}\
+             {% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
             too_much,
         ),
         (
-            "{% set n = namespace(l=[]) %}{% for i in range(200) %}{% set n.l = [n.l] %}{% endfor %}{{ n.l | tojson }}",
+            "{% set n = namespace(l=[]) %}\
+             {% for i in range(200) %}{% set n.l = [n.l] %}{% endfor %}{{ n.l | tojson }}",
             "nested",
         ),
     ] {

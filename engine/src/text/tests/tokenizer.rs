@@ -134,7 +134,7 @@ proptest! {
         merges in vec("[aé ]{0,4}", 0..8),
         text in "[aé▁ ]{0,12}",
     ) {
-        let (tokens, types, scores): (Vec<String>, Vec<i32>, Vec<f32>) = tokens.into_iter().collect();
+        let (tokens, types, scores): (Vec<_>, Vec<i32>, Vec<f32>) = tokens.into_iter().collect();
         let metadata = with(with(bpe("gpt-2"), "model", model), "merges", merges);
         let metadata = with(with(metadata, "tokens", tokens), "token_type", types);
         if let Ok(tokenizer) = Tokenizer::from_metadata(&with(metadata, "scores", scores)) {
