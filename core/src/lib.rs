@@ -9,4 +9,5 @@ pub mod gguf;
 pub mod graph;
 pub mod packing;
 pub mod plan;
+pub mod safetensors;
 pub mod tensor;

@@ -1,5 +1,6 @@
 //! Runs quantized language models (GGUF) on one GPU or the CPU.
 
+pub mod convert;
 mod text;
 
 pub use text::{ChatTemplate, Decoder, Message, TextError, Tokenizer, read_text};

@@ -1,0 +1,133 @@
+//! A Hugging Face checkpoint, as the metadata and the weights of a GGUF file.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use whipcrack_core::gguf::Metadata;
+use whipcrack_core::safetensors;
+use whipcrack_core::tensor::Tensor;
+
+use super::config::Config;
+use super::family::{self, Family};
+use super::{Error, Weight, vocabulary};
+
+/// The folder that describes a checkpoint.
+#[derive(Clone, Copy)]
+pub struct Folder<'a>(&'a Path);
+
+/// Reads the checkpoint in `folder`, taking its tensors from `src`: that folder, or a file in it.
+pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error> {
+    let is_shard = src.file_name().is_some_and(|name| {
+        let shards = safetensors::shards(&folder.join(safetensors::INDEX));
+        shards.is_ok_and(|shards| shards.iter().any(|shard| name == shard.as_str()))
+    });
+    let (src, folder) = (if is_shard { folder } else { src }, Folder(folder));
+    let json: Value = folder.required("config.json")?;
+    let family = family(&json)?;
+    let config = Config::deserialize(&json).map_err(|e| folder.fault("config.json", e))?;
+    let mut weights = weights(family, &config, safetensors::open(src)?)?;
+
+    let mut metadata = Metadata::default();
+    metadata.insert("general.architecture", family.architecture);
+    if let Some(name) = folder.model_name() {
+        metadata.insert("general.name", name);
+    }
+    let divisors = config.describe(family.architecture, &mut metadata)?;
+    vocabulary::describe(folder, &json, weights[0].tensor.rows(), &mut metadata)?;
+    weights.extend(divisors.map(|divisors| Weight {
+        tensor: Tensor::from_f32("rope_freqs.weight", &[divisors.len()], &divisors),
+        interleave: None,
+    }));
+    Ok((metadata, weights))
+}
+
+fn family(config: &Value) -> Result<&'static Family, Error> {
+    if !config["quantization_config"].is_null() {
+        return Err(Error::Unsupported("a checkpoint that is already quantized".into()));
+    }
+    let class = config["architectures"][0].as_str().unwrap_or("an unnamed architecture");
+    family::ALL.iter().find(|family| family.class == class).ok_or_else(|| {
+        let known = Vec::from_iter(family::ALL.iter().map(|family| family.class)).join(", ");
+        Error::Unsupported(format!("{class}, only {known}"))
+    })
+}
+
+/// The tensors under their GGUF names, in the order of use: the embedding table is the first.
+fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec<Weight>, Error> {
+    let mut unused = BTreeMap::from_iter(tensors.into_iter().map(|t| (t.name.clone(), t)));
+    let mut weights = Vec::new();
+    let mut take = |source: &str, layer: &str, module: &str| {
+        let weight = unused.remove(&format!("{source}.weight"));
+        let weight = weight.ok_or_else(|| Error::Inconsistent(format!("lacks {source}.weight")))?;
+        let bias = unused.remove(&format!("{source}.bias"));
+        for (tensor, part) in [(weight, "weight")].into_iter().chain(bias.zip(Some("bias"))) {
+            let (head, outputs) = (config.head(), config.outputs(module));
+            let agrees = |n| tensor.shape.first() == Some(&n) && head.is_multiple_of(2);
+            if tensor.shape.len() > 2 || !outputs.is_none_or(agrees) {
+                return Err(Error::Inconsistent(format!(
+                    "has {tensor:?}, against its config.json"
+                )));
+            }
+            weights.push(Weight {
+                tensor: Tensor { name: format!("{layer}{module}.{part}"), ..tensor },
+                interleave: family.interleaved.contains(&module).then_some(head),
+            });
+        }
+        Ok(())
+    };
+    take("model.embed_tokens", "", "token_embd")?;
+    for layer in 0..config.num_hidden_layers.max(1) {
+        for (source, module) in family.layer {
+            take(&format!("model.layers.{layer}.{source}"), &format!("blk.{layer}."), module)?;
+        }
+    }
+    take("model.norm", "", "output_norm")?;
+    if !config.tie_word_embeddings {
+        take("lm_head", "", "output")?;
+    }
+    // Some checkpoints also store a copy of a tied head, or RoPE's frequencies.
+    match unused.keys().find(|&name| name != "lm_head.weight" && !name.ends_with(".inv_freq")) {
+        Some(name) => Err(Error::Unsupported(format!("the tensor {name}"))),
+        None => Ok(weights),
+    }
+}
+
+impl Folder<'_> {
+    /// The text of a file that may be absent.
+    pub fn text(self, name: &str) -> Result<Option<String>, Error> {
+        match fs::read_to_string(self.0.join(name)) {
+            Err(e) if e.kind() == ErrorKind::NotFound => Ok(None),
+            text => text.map(Some).map_err(|e| self.fault(name, e)),
+        }
+    }
+
+    /// The contents of a JSON file that may be absent.
+    pub fn optional<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>, Error> {
+        let parsed = self.text(name)?.map(|text| serde_json::from_str(&text));
+        parsed.transpose().map_err(|e| self.fault(name, e))
+    }
+
+    /// The contents of a JSON file.
+    pub fn required<T: DeserializeOwned>(self, name: &str) -> Result<T, Error> {
+        self.optional(name)?.ok_or_else(|| self.fault(name, "no such file"))
+    }
+
+    fn fault(self, name: &str, fault: impl ToString) -> Error {
+        Error::Description { path: self.0.join(name), fault: fault.to_string() }
+    }
+
+    /// The folder's name; in the Hugging Face cache, its repository's.
+    fn model_name(self) -> Option<String> {
+        let path = self.0.canonicalize().ok()?;
+        let names = Vec::from_iter(path.iter().filter_map(|name| name.to_str()));
+        match names[..] {
+            [.., repository, "snapshots", _] => repository.rsplit("--").next().map(String::from),
+            _ => names.last().map(|&name| name.into()),
+        }
+    }
+}

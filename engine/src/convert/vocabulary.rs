@@ -1,0 +1,266 @@
+//! A checkpoint's tokenizer and chat template, as GGUF metadata.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use whipcrack_core::gguf::Metadata;
+
+use super::Error;
+use super::checkpoint::Folder;
+
+/// GGUF names a byte-level tokenizer's way of splitting text. These are the names, each with its
+/// stages as [`stage`] spells them.
+const SPLITTERS: &[(&str, &[&str])] = &[
+    ("gpt-2", &[WORDS]),
+    ("smollm", &[DIGITS, WORDS]),
+    (
+        "llama-bpe",
+        &[concat!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )],
+    ),
+    (
+        "qwen2",
+        &[concat!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )],
+    ),
+    (
+        "tekken",
+        &[concat!(
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}",
+            r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )],
+    ),
+];
+const WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const DIGITS: &str = r"\p{N}";
+
+/// The roles that a token can have: each one's name in a checkpoint, and in GGUF.
+const ROLES: [(&str, &str); 4] =
+    [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+
+/// The values of `tokenizer.ggml.token_type`.
+#[derive(Clone, Copy)]
+enum Kind {
+    Normal = 1,
+    Unknown,
+    Control,
+    UserDefined,
+    Unused,
+    Byte,
+}
+
+/// `tokenizer.json`.
+#[derive(Deserialize)]
+struct Tokenizer {
+    model: Model,
+    #[serde(default)]
+    added_tokens: Vec<Added>,
+    #[serde(default)]
+    normalizer: Value,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type")]
+enum Model {
+    #[serde(rename = "BPE")]
+    Bpe(Bpe),
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: HashMap<String, usize>,
+    merges: Vec<Merge>,
+    unk_token: Option<String>,
+    /// Set in vocabularies that come from SentencePiece.
+    #[serde(default)]
+    byte_fallback: bool,
+    /// Whether a word that is itself a token is taken whole.
+    #[serde(default)]
+    ignore_merges: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Spaced(String),
+    Pair(String, String),
+}
+
+#[derive(Deserialize)]
+struct Added {
+    id: usize,
+    content: String,
+    special: bool,
+}
+
+/// Adds a vocabulary of `size` tokens, its special tokens and its chat template.
+pub fn describe(
+    folder: Folder,
+    config: &Value,
+    size: usize,
+    out: &mut Metadata,
+) -> Result<(), Error> {
+    let tokenizer: Tokenizer = folder.required("tokenizer.json")?;
+    let settings: Value = folder.optional("tokenizer_config.json")?.unwrap_or_default();
+    let Model::Bpe(bpe) = &tokenizer.model else {
+        return Err(Error::Unsupported("a tokenizer that is not BPE".into()));
+    };
+    let (tokens, kinds) = tokens(bpe, &tokenizer.added_tokens, size)?;
+    let key = |name: &str| format!("tokenizer.ggml.{name}");
+    if bpe.byte_fallback {
+        out.insert(key("model"), "llama");
+        out.insert(key("pre"), "default");
+        out.insert(key("add_space_prefix"), tokenizer.adds_space());
+        out.insert(key("scores"), scores(bpe, size));
+    } else {
+        out.insert(key("model"), "gpt2");
+        out.insert(key("pre"), tokenizer.splitter(bpe)?);
+        out.insert(key("merges"), Vec::from_iter(bpe.merges.iter().map(|merge| merge.joined(" "))));
+    }
+    for (role, name) in ROLES {
+        let token = &settings[format!("{role}_token")];
+        let text = token.as_str().or(token["content"].as_str());
+        let named = text.and_then(|text| tokens.iter().position(|token| token == text));
+        let ids = &config[format!("{role}_token_id")];
+        let numbered = ids.as_u64().or(ids[0].as_u64()).map(|id| id as usize);
+        if let Some(id) = named.or(numbered).filter(|&id| id < size) {
+            out.insert(key(&format!("{name}_token_id")), id);
+        }
+    }
+    let (before, after) = tokenizer.frame();
+    out.insert(key("add_bos_token"), settings["add_bos_token"].as_bool().unwrap_or(before));
+    out.insert(key("add_eos_token"), settings["add_eos_token"].as_bool().unwrap_or(after));
+    out.insert(key("tokens"), tokens);
+    out.insert(key("token_type"), kinds);
+    templates(folder, &settings["chat_template"], out)
+}
+
+/// Every token's text and type. Rows of the embedding table that have no token get a filler.
+fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i32>), Error> {
+    let plain = bpe.vocab.iter().map(|(text, &id)| {
+        let byte = bpe.byte_fallback && text.len() == 6 && text.starts_with("<0x");
+        (id, text.clone(), if byte { Kind::Byte } else { Kind::Normal })
+    });
+    let added = added.iter().map(|Added { id, content: text, special }| {
+        // Markers such as `<|fim_prefix|>` are often not flagged, but no user means them as text.
+        let barred = |(open, close)| text.starts_with(open) && text.ends_with(close);
+        if *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred) {
+            (*id, text.clone(), Kind::Control)
+        } else {
+            (*id, text.replace('▁', " "), Kind::UserDefined)
+        }
+    });
+    let mut tokens = Vec::from_iter((0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)));
+    for (id, text, kind) in plain.chain(added) {
+        let Some(token) = tokens.get_mut(id) else {
+            return Err(Error::Inconsistent(format!("has {size} embeddings, but a token {id}")));
+        };
+        let unknown = bpe.unk_token.as_ref() == Some(&text);
+        *token = (text, if unknown { Kind::Unknown } else { kind });
+    }
+    Ok(tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip())
+}
+
+/// SentencePiece merges whichever pair makes the token of the highest score. So a token's score
+/// is minus the rank of the first merge that makes it.
+fn scores(bpe: &Bpe, size: usize) -> Vec<f32> {
+    let mut scores = vec![-(bpe.merges.len() as f32); size];
+    for (rank, merge) in bpe.merges.iter().enumerate().rev() {
+        if let Some(score) = bpe.vocab.get(&merge.joined("")).and_then(|&id| scores.get_mut(id)) {
+            *score = -(rank as f32);
+        }
+    }
+    scores
+}
+
+/// Adds the chat template, or each of a list of named ones. A file of its own takes precedence.
+fn templates(folder: Folder, inline: &Value, out: &mut Metadata) -> Result<(), Error> {
+    const KEY: &str = "tokenizer.chat_template";
+    for entry in inline.as_array().into_iter().flatten() {
+        match (entry["name"].as_str(), entry["template"].as_str()) {
+            (Some("default"), Some(template)) => out.insert(KEY, template),
+            (Some(name), Some(template)) => out.insert(format!("{KEY}.{name}"), template),
+            _ => {}
+        }
+    }
+    if let Some(template) = folder.text("chat_template.jinja")?.as_deref().or(inline.as_str()) {
+        out.insert(KEY, template);
+    }
+    Ok(())
+}
+
+impl Merge {
+    fn joined(&self, separator: &str) -> String {
+        match self {
+            Self::Spaced(pair) => pair.replacen(' ', separator, 1),
+            Self::Pair(left, right) => format!("{left}{separator}{right}"),
+        }
+    }
+}
+
+impl Tokenizer {
+    /// The name of the way in which text is split before merging.
+    fn splitter(&self, bpe: &Bpe) -> Result<&'static str, Error> {
+        let steps = steps(&self.pre_tokenizer, "pretokenizers");
+        let byte_level = steps.iter().any(|step| step["type"] == "ByteLevel");
+        let stages = Vec::from_iter(steps.iter().filter_map(stage));
+        match SPLITTERS.iter().find(|(_, known)| byte_level && stages == *known) {
+            // Llama 3's name also means that words are taken whole; this one is its pattern alone.
+            Some(("llama-bpe", _)) if !bpe.ignore_merges => Ok("smaug-bpe"),
+            Some((name, _)) => Ok(name),
+            None => Err(Error::Unsupported(format!("the pre-tokenizer {}", self.pre_tokenizer))),
+        }
+    }
+
+    /// Whether a SentencePiece vocabulary puts a space before the text.
+    fn adds_space(&self) -> bool {
+        let metaspace = |step: &Value| {
+            step["type"] == "Metaspace"
+                && step["prepend_scheme"] != "never"
+                && step["add_prefix_space"] != false
+        };
+        steps(&self.normalizer, "normalizers").iter().any(|step| step["type"] == "Prepend")
+            || steps(&self.pre_tokenizer, "pretokenizers").iter().any(metaspace)
+    }
+
+    /// Whether a special token goes before the text, and whether one goes after it.
+    fn frame(&self) -> (bool, bool) {
+        let steps = steps(&self.post_processor, "processors");
+        let items = steps.iter().find_map(|step| step["single"].as_array());
+        let special =
+            |item: Option<&Value>| item.is_some_and(|item| item["SpecialToken"].is_object());
+        items.map_or((false, false), |items| (special(items.first()), special(items.last())))
+    }
+}
+
+/// A sequence's steps, listed under `key`, or the one step that stands in its place.
+fn steps<'a>(value: &'a Value, key: &str) -> &'a [Value] {
+    value[key].as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// The pattern whose matches a pre-tokenizer's step isolates; `None` if it splits nothing, and
+/// empty if it does something else.
+fn stage(step: &Value) -> Option<&str> {
+    Some(match step["type"].as_str()? {
+        "ByteLevel" if step["add_prefix_space"] == true => "",
+        "ByteLevel" if step["use_regex"] == false => return None,
+        "ByteLevel" => WORDS,
+        "Digits" if step["individual_digits"] == true => DIGITS,
+        "Split" if step["behavior"] == "Isolated" => {
+            step["pattern"]["Regex"].as_str().unwrap_or("")
+        }
+        _ => "",
+    })
+}
