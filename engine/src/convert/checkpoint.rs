@@ -46,6 +46,11 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     Ok((metadata, weights))
 }
 
+/// Fails unless the `config.json` in `folder` is that of a family that can be converted.
+pub fn check_family(folder: &Path) -> Result<(), Error> {
+    family(&Folder(folder).required("config.json")?).map(drop)
+}
+
 fn family(config: &Value) -> Result<&'static Family, Error> {
     if !config["quantization_config"].is_null() {
         return Err(Error::Unsupported("a checkpoint that is already quantized".into()));

@@ -18,6 +18,7 @@ use std::path::Path;
 
 use whipcrack_core::gguf::{Entry, Gguf, Metadata, Writer};
 
+pub(crate) use self::checkpoint::check_family;
 pub use self::error::Error;
 pub use self::file_type::FileType;
 use self::weight::Weight;
