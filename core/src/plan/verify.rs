@@ -44,8 +44,7 @@ impl Step {
             let plain = buffer.element != Element::Q8 && !matches!(buffer.home, Home::Packed(..));
             require(plain, "an expression loads from packed or quantized memory")?;
             if writes.contains(&id) {
-                let own =
-                    row.is(Var::Row) && col.is(Var::Col) || buffer.width == 1 && row.is(Var::Row);
+                let own = row.is(Var::Row) && col.is(Var::Col);
                 let elementwise =
                     matches!(kernel, Kernel::Rows(rows) if rows.reductions.is_empty());
                 let alone = stores().count() == 1 && stores().all(|store| store.is_here());

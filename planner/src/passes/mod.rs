@@ -1,0 +1,62 @@
+//! The passes, in the order they run.
+
+mod dead;
+mod epilogue;
+mod memory;
+mod quantize;
+mod rows;
+mod siblings;
+mod weights;
+
+use whipcrack_core::backend::Capabilities;
+use whipcrack_core::graph::{self, Graph};
+use whipcrack_core::plan::Plan;
+
+use crate::rewrite::Rule;
+
+/// An optimization that can be switched off.
+pub struct Pass {
+    /// Its name for `--disable`.
+    pub name: &'static str,
+    /// What it does, in a line.
+    pub about: &'static str,
+    pub(crate) stage: Stage,
+}
+
+pub(crate) enum Stage {
+    /// Rebuilds the graph, before it is lowered.
+    Graph(fn(&Graph) -> Result<Graph, graph::Error>),
+    /// Changes the whole plan.
+    Plan(fn(&mut Plan, &Capabilities)),
+    /// Fuses steps.
+    Rule(Rule),
+}
+
+/// Every pass, in the order they run.
+#[rustfmt::skip]
+pub static PASSES: &[Pass] = {
+    use Stage::{Graph, Plan, Rule};
+    const fn pass(name: &'static str, stage: Stage, about: &'static str) -> Pass {
+        Pass { name, about, stage }
+    }
+    &[
+        pass("dead-rows", Graph(dead::rows), "compute what feeds no cache only where logits are read"),
+        pass("dead-code", Graph(dead::code), "drop what changes no state"),
+        pass("layout", Plan(weights::layout), "interleave the rows of weights that products read"),
+        pass("shard", Plan(weights::shard), "split weights that exceed the device's buffer limit"),
+        pass("quantize-once", Plan(quantize::once), "round shared activations once"),
+        pass("bias", Rule(epilogue::bias), "add a bias in its product's epilogue"),
+        pass("residual", Rule(epilogue::residual), "add a residual in its product's epilogue"),
+        pass("fuse-rows", Rule(rows::fuse), "fuse chains of elementwise operations and reductions"),
+        pass("glu", Rule(epilogue::glu), "compute a gate and its value together"),
+        pass("rope", Rule(epilogue::rope), "rotate pairs in their product's epilogue"),
+        pass("kv-store", Rule(epilogue::kv_store), "write keys and values straight to the cache"),
+        pass("epilogue", Rule(epilogue::other), "move any other elementwise step into its producer"),
+        pass("norm-quantize", Rule(quantize::after_norm), "round activations as they are normalized"),
+        pass("activation-quantize", Rule(quantize::after_activation), "round activations where they are made"),
+        pass("merge-siblings", Rule(siblings::merge), "run the products of one input as one step"),
+        pass("prologue", Rule(quantize::prologue), "compute a lone row's activations in its product"),
+        pass("barriers", Plan(memory::barriers), "wait only where steps depend on each other"),
+        pass("reuse-buffers", Plan(memory::reuse), "share memory between temporaries"),
+    ]
+};

@@ -1,0 +1,79 @@
+//! How weights are laid out, and how they are split.
+
+use std::collections::HashMap;
+
+use whipcrack_core::backend::Capabilities;
+use whipcrack_core::expr::{BufferId, Prim, Var};
+use whipcrack_core::graph::Dim;
+use whipcrack_core::packing::Packing;
+use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, Step};
+
+/// A product reads neighbouring rows together, so its weights get the backend's tiles. A table
+/// that is only looked up keeps each row in one piece.
+pub(super) fn layout(plan: &mut Plan, capabilities: &Capabilities) {
+    for step in plan.steps.iter().filter(|step| matches!(step.kernel, Kernel::Product(_))) {
+        for operand in step.kernel.operands() {
+            if let Home::Packed(_, packing) = &mut plan.buffers[operand.0].home {
+                *packing = Packing::new(packing.format, packing.width, capabilities.tile_rows);
+            }
+        }
+    }
+}
+
+/// Cuts weights that no buffer can hold into runs of rows, with a step for each. This runs before
+/// any fusion, when a product is one matrix. Caches need no cutting: each layer has its own.
+pub(super) fn shard(plan: &mut Plan, capabilities: &Capabilities) {
+    let mut shards: HashMap<BufferId, Vec<Shard>> = HashMap::new();
+    for id in (0..plan.buffers.len()).map(BufferId) {
+        if plan[id].bytes(plan.capacity) > capabilities.buffer_bytes {
+            shards.extend(cut(plan, id, capabilities.buffer_bytes).map(|cut| (id, cut)));
+        }
+    }
+    for step in std::mem::take(&mut plan.steps) {
+        match step.kernel.operands().iter().find_map(|operand| shards.get(operand)) {
+            Some(shards) => plan.steps.extend(shards.iter().map(|shard| shard.of(step.clone()))),
+            None => plan.steps.push(step),
+        }
+    }
+}
+
+struct Shard {
+    buffer: BufferId,
+    start: usize,
+    rows: usize,
+}
+
+fn cut(plan: &mut Plan, id: BufferId, limit: usize) -> Option<Vec<Shard>> {
+    let whole = plan[id].clone();
+    let Home::Packed(tensor, packing) = &whole.home else { return None };
+    let most = (limit / packing.tile_bytes).max(1) * packing.tile_rows;
+    let shard = |start: usize| {
+        let rows = most.min(tensor.rows() - start);
+        let home = Home::Packed(tensor.shard(start..start + rows), packing.clone());
+        plan.buffers.push(Buffer { rows: Dim::Fixed(rows), home, ..whole });
+        Shard { buffer: BufferId(plan.buffers.len() - 1), start, rows }
+    };
+    Some((0..tensor.rows()).step_by(most).map(shard).collect())
+}
+
+impl Shard {
+    /// The part of a step that this shard serves.
+    fn of(&self, mut step: Step) -> Step {
+        match &mut step.kernel {
+            Kernel::Product(product) => {
+                let segment = &mut product.segments[0];
+                segment.width = self.rows;
+                segment.operands[0].weights = self.buffer;
+                segment.stores[0].col = Var::Col + self.start;
+            }
+            Kernel::Gather(gather) => {
+                let index = &gather.index - self.start;
+                gather.table = self.buffer;
+                gather.index = index.binary(Prim::Min, self.rows - 1);
+                gather.stores[0].when = index.binary(Prim::Less, self.rows);
+            }
+            _ => unreachable!("only products and gathers read packed weights"),
+        }
+        step
+    }
+}

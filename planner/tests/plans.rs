@@ -1,0 +1,153 @@
+//! What the passes make of a two-layer transformer, as text.
+
+use std::sync::Arc;
+
+use whipcrack_core::backend::{Arithmetic, Capabilities};
+use whipcrack_core::formats::{Format, Q4_K, Q6_K};
+use whipcrack_core::graph::{
+    Attention, Builder, Counts, Dim, Element, Graph, Op, Pairing, Shape, Value,
+};
+use whipcrack_core::plan::{Allocation, Memory, Plan, Role};
+use whipcrack_core::tensor::{Bytes, Tensor};
+use whipcrack_planner::{Error, PASSES, Planner};
+
+const WIDTH: usize = 256;
+const ONE: Counts = Counts { tokens: 1, outputs: 1 };
+const CHUNK: Counts = Counts { tokens: 16, outputs: 1 };
+
+fn capabilities() -> Capabilities {
+    Capabilities {
+        buffer_bytes: 1 << 27,
+        step_buffers: 16,
+        tile_rows: 8,
+        prologue_width: 4096,
+        prompt: Arithmetic {
+            for_quantized: Element::F16,
+            for_floats: Element::F16,
+            quantizing_epilogues: false,
+        },
+        decode: Arithmetic {
+            for_quantized: Element::Q8,
+            for_floats: Element::F32,
+            quantizing_epilogues: true,
+        },
+    }
+}
+
+fn transformer(role: Role, layers: usize) -> Graph {
+    let g = &Builder::default();
+    let matrix = |name: &str, format: &'static Format, rows: usize| {
+        let data = Bytes::new(vec![0; rows * format.size_of(WIDTH)]);
+        g.constant(&Tensor { name: name.into(), format, shape: vec![rows, WIDTH], data })
+    };
+    let vector = |name: &str| g.constant(&Tensor::from_f32(name, &[WIDTH], &[1.0; WIDTH]));
+    let ids = |name: &str, rows: Dim| g.state(name, Element::U32, Shape::new(rows, &[]));
+    let [tokens, cells, sequences, positions] =
+        ["tokens", "cells", "sequences", "positions"].map(|name| ids(name, Dim::Tokens));
+    let turns = g.state("turns", Element::F32, Shape::new(Dim::Tokens, &[64]));
+    let pages = g.state("pages", Element::U32, Shape::fixed(&[1, 2]));
+
+    let mut x = matrix("embedding", &Q4_K, 4096).gather(tokens);
+    for layer in 0..layers {
+        let weights =
+            |name: &str, format: &'static Format| matrix(&format!("{name}{layer}"), format, WIDTH);
+        let cache = |name: &str| {
+            g.state(format!("{name}{layer}"), Element::F16, Shape::fixed(&[128, 4, 64]))
+        };
+        let h = x.rms_norm(1e-6) * vector("gain");
+        let q = (h.linear(weights("q", &Q4_K)) + vector("bias")).reshape_rows(&[4, 64]);
+        let k = h.linear(weights("k", &Q4_K)).reshape_rows(&[4, 64]);
+        let v = h.linear(weights("v", &Q6_K)).reshape_rows(&[4, 64]);
+        let attention = Attention {
+            queries: q.rope(turns, Pairing::Halves).id,
+            keys: cache("keys").scatter(cells, k.rope(turns, Pairing::Halves)).id,
+            values: cache("values").scatter(cells, v).id,
+            pages: pages.id,
+            sequences: sequences.id,
+            positions: positions.id,
+            scale: 0.125,
+        };
+        x = x + g.push(Op::Attention(attention)).reshape_rows(&[WIDTH]).linear(weights("o", &Q4_K));
+        let h = x.rms_norm(1e-6) * vector("gain");
+        let gated = h.linear(weights("gate", &Q4_K)).silu() * h.linear(weights("up", &Q6_K));
+        x = x + gated.linear(weights("down", &Q6_K));
+    }
+    x.softmax();
+    let x: Value = if role == Role::Prompt { x.gather(ids("selected", Dim::Outputs)) } else { x };
+    let logits = g.state("logits", Element::F32, Shape::new(x.rows(), &[4096]));
+    let logits = logits.assign(x.rms_norm(1e-6).linear(matrix("embedding", &Q4_K, 4096)));
+    g.finish(Some(ids("picks", x.rows()).assign(logits.argmax()))).unwrap()
+}
+
+fn plan(
+    capabilities: Capabilities,
+    role: Role,
+    layers: usize,
+    disabled: &[String],
+) -> Result<Arc<Plan>, Error> {
+    let capacity = if role == Role::Prompt { CHUNK } else { ONE };
+    Planner::new(capabilities, disabled).plan(transformer(role, layers), role, capacity)
+}
+
+#[test]
+fn graph() {
+    insta::assert_snapshot!(transformer(Role::Prompt, 1));
+}
+
+#[test]
+fn decode_plan() {
+    insta::assert_snapshot!(plan(capabilities(), Role::Decode, 1, &[]).unwrap());
+}
+
+#[test]
+fn prompt_plan() {
+    insta::assert_snapshot!(plan(capabilities(), Role::Prompt, 2, &[]).unwrap());
+}
+
+#[test]
+fn a_layer_decodes_in_five_steps() {
+    let steps =
+        |layers: usize| plan(capabilities(), Role::Decode, layers, &[]).unwrap().steps.len();
+    assert_eq!(steps(4) - steps(3), 5);
+}
+
+#[test]
+fn each_pass_changes_what_those_before_it_leave() {
+    let names: Vec<String> = PASSES.iter().map(|pass| pass.name.into()).collect();
+    let text = |enabled: usize| {
+        let capabilities = || Capabilities { buffer_bytes: 300_000, ..capabilities() };
+        let plans = [Role::Prompt, Role::Decode]
+            .map(|role| plan(capabilities(), role, 2, &names[enabled..]));
+        plans.map(|plan| plan.map(|plan| plan.to_string()).ok())
+    };
+    let first_to_fit = names.iter().position(|name| name == "shard").unwrap();
+    for (index, name) in names.iter().enumerate().skip(first_to_fit) {
+        assert!(text(index) != text(index + 1), "{name} did nothing");
+    }
+}
+
+#[test]
+fn a_buffer_that_cannot_be_split_is_named() {
+    let tiny = Capabilities { buffer_bytes: 60_000, ..capabilities() };
+    let message = plan(tiny, Role::Decode, 1, &[]).unwrap_err().to_string();
+    assert!(message.starts_with("f16[128, 256] state keys0 needs 65536 bytes"), "{message}");
+}
+
+#[test]
+fn scratch_memory_does_not_grow_with_depth() {
+    let scratch = |layers: usize| {
+        let plans = [plan(capabilities(), Role::Prompt, layers, &[]).unwrap()];
+        Memory::of(&plans).bytes(|allocation| matches!(allocation, Allocation::Scratch(_)))
+    };
+    assert_eq!(scratch(4), scratch(12));
+}
+
+#[test]
+fn plans_are_cached_by_graph_and_weights() {
+    let mut planner = Planner::new(capabilities(), &[]);
+    let graph = transformer(Role::Decode, 1);
+    let first = planner.plan(graph.clone(), Role::Decode, ONE).unwrap();
+    assert!(Arc::ptr_eq(&first, &planner.plan(graph, Role::Decode, ONE).unwrap()));
+    let other_weights = transformer(Role::Decode, 1);
+    assert!(!Arc::ptr_eq(&first, &planner.plan(other_weights, Role::Decode, ONE).unwrap()));
+}
