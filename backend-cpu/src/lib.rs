@@ -1,5 +1,16 @@
-//! The backends that run on the processor.
+//! The backends that run on the processor: [`Cpu`] for speed, and [`Reference`] for truth.
 
+mod bandwidth;
+mod cpu;
+mod kernels;
+mod memory;
+mod pool;
+mod program;
+mod q8;
 mod reference;
+mod simd;
+mod weights;
 
+pub use bandwidth::read_bandwidth;
+pub use cpu::Cpu;
 pub use reference::Reference;

@@ -122,7 +122,7 @@ fn argmax_picks_the_first_of_a_finite_row() {
         assert_eq!(executor.wait().unwrap(), [pick]);
     }
     executor.submit(0, Counts { tokens: 1, outputs: 0 }).unwrap();
-    assert_eq!(executor.wait().unwrap(), []);
+    assert!(executor.wait().unwrap().is_empty());
 }
 
 #[test]

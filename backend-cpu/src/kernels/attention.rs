@@ -1,0 +1,313 @@
+//! Attention over a paged cache, with a running softmax.
+//!
+//! A task takes one KV head, and widens its keys and values once, a block of positions at a time,
+//! for all the queries that share them: those of a few prompt rows, or those of one generated row,
+//! whose positions are then split over several tasks. A second pass joins each row's splits and
+//! runs the epilogue. Blocks lie on absolute positions, and splits depend on the row's own alone.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::cast_slice;
+use whipcrack_core::graph::{Counts, PAGE};
+use whipcrack_core::plan::{self, Plan, Role};
+
+use super::{Context, Kernel, Workspace, accumulators};
+use crate::memory::{Region, Scratch, View};
+use crate::pool::Pool;
+use crate::program::{Inputs, Program, Run};
+use crate::simd::math::{exp, larger};
+use crate::simd::{Floats, Halves, LANES, Simd, fold, lanes};
+
+/// Positions that are widened together. It divides a page.
+const BLOCK: usize = 32;
+
+/// The fewest positions in a split.
+const SHORTEST: usize = 2 * PAGE;
+
+/// The rows in a task, and the most splits of a row.
+fn division(role: Role) -> (usize, usize) {
+    match role {
+        Role::Prompt => (8, 1),
+        Role::Decode => (1, 8),
+    }
+}
+
+/// The vectors of a *partial*, one query's state in one split: the weighted sum of the values, the
+/// sums of the weights, and in every lane the largest score, which the weights are relative to.
+fn partial_len(head_size: usize) -> usize {
+    head_size / LANES + 2
+}
+
+/// The memory that a plan's attention steps need between their two passes.
+pub fn partial_bytes(plan: &Plan) -> usize {
+    let vectors = |step: &plan::Step| {
+        let plan::Kernel::Attention(attention) = &step.kernel else { return 0 };
+        let heads = plan[attention.queries].width / attention.head_size;
+        step.rows.len(plan.capacity)
+            * heads
+            * division(plan.role).1
+            * partial_len(attention.head_size)
+    };
+    plan.steps.iter().map(vectors).max().unwrap_or(0) * size_of::<Floats>()
+}
+
+pub struct Attention<S> {
+    simd: S,
+    queries: View,
+    keys: View,
+    values: View,
+    pages: View,
+    partials: Arc<Region>,
+    /// Gives a row's sequence and position.
+    place: Program,
+    stores: Program,
+    heads: usize,
+    kv_heads: usize,
+    /// Vectors in a head.
+    size: usize,
+    scale: f32,
+    task_rows: usize,
+    splits: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Row {
+    index: usize,
+    sequence: usize,
+    /// The positions that it sees, and those in each of its splits.
+    visible: usize,
+    per_split: usize,
+}
+
+impl Row {
+    fn splits(&self) -> usize {
+        self.visible.div_ceil(self.per_split)
+    }
+}
+
+impl<S: Simd> Attention<S> {
+    pub fn new(context: &Context<S>, a: &plan::Attention) -> Self {
+        let (views, output) = (&context.views, accumulators(1));
+        let [queries, keys, values, pages] =
+            [a.queries, a.keys, a.values, a.pages].map(|id| views[&id].clone());
+        let (task_rows, splits) = division(context.plan.role);
+        Self {
+            simd: context.simd,
+            partials: context.partials.clone(),
+            place: Program::compile(
+                views,
+                Inputs::NONE,
+                &[a.sequence.clone(), a.position.clone()],
+                &[],
+            ),
+            stores: Program::compile(views, Inputs::Varying(&output), &[], &a.stores),
+            heads: queries.width / a.head_size,
+            kv_heads: keys.width / a.head_size,
+            size: a.head_size / LANES,
+            scale: a.scale,
+            queries,
+            keys,
+            values,
+            pages,
+            task_rows,
+            splits,
+        }
+    }
+
+    fn row(&self, scratch: &mut Scratch, counts: Counts, index: usize) -> Row {
+        let [sequence, position] = self.place.of_row(self.simd, scratch, counts, index);
+        let visible = position.min(self.pages.width * PAGE - 1) + 1;
+        let per_split = visible.div_ceil(self.splits).next_multiple_of(BLOCK).max(SHORTEST);
+        Row { index, sequence, visible, per_split }
+    }
+
+    /// Where a partial lies, in vectors.
+    fn partial_at(&self, row: &Row, head: usize, split: usize) -> usize {
+        ((row.index * self.heads + head) * self.splits + split) * partial_len(self.size * LANES)
+    }
+
+    /// Writes the partials of some rows of one sequence, for one KV head's queries and one split.
+    #[inline(always)]
+    fn attend(&self, scratch: &mut Scratch, rows: &[Row], kv_head: usize, split: usize) {
+        let (size, group, len) =
+            (self.size, self.heads / self.kv_heads, partial_len(self.size * LANES));
+        let (blocks, partials) = scratch
+            .take(2 * BLOCK * size + rows.len() * group * len)
+            .split_at_mut(2 * BLOCK * size);
+        let (keys, values) = blocks.split_at_mut(BLOCK * size);
+        let queries =
+            || rows.iter().flat_map(|row| (0..group).map(move |n| (row, kv_head * group + n)));
+        partials.fill([0.0; LANES]);
+        partials.chunks_mut(len).for_each(|partial| partial[len - 1] = [f32::MIN; LANES]);
+
+        let end =
+            rows.iter().map(|row| row.visible.min((split + 1) * row.per_split)).fold(0, usize::max);
+        for first in (split * rows[0].per_split..end).step_by(BLOCK) {
+            let page =
+                self.pages.region.get::<u32>(rows[0].sequence * self.pages.width + first / PAGE, 1);
+            let cell = page.map_or(0, |page| page[0] as usize) * PAGE + first % PAGE;
+            let cells = cell..cell + BLOCK.min(end - first);
+            self.widen(&self.keys, cells.clone(), kv_head, keys);
+            self.widen(&self.values, cells, kv_head, values);
+            for ((row, head), partial) in queries().zip(partials.chunks_mut(len)) {
+                if first < row.visible {
+                    let query =
+                        self.queries.region.get((row.index * self.heads + head) * size, size);
+                    self.absorb(
+                        query.expect("it fits"),
+                        keys,
+                        values,
+                        BLOCK.min(row.visible - first),
+                        partial,
+                    );
+                }
+            }
+        }
+        for ((row, head), partial) in queries().zip(partials.chunks(len)) {
+            self.partials.put(self.partial_at(row, head, split), partial);
+        }
+    }
+
+    /// Converts one head of some cells. Cells that a wrong page table names read as zeros.
+    #[inline(always)]
+    fn widen(&self, cache: &View, cells: Range<usize>, kv_head: usize, out: &mut [Floats]) {
+        for (cell, out) in cells.zip(out.chunks_mut(self.size)) {
+            match cache
+                .region
+                .get::<Halves>((cell * self.kv_heads + kv_head) * self.size, self.size)
+            {
+                Some(halves) => {
+                    for (out, &halves) in out.iter_mut().zip(halves) {
+                        *out = self.simd.widen(halves);
+                    }
+                }
+                None => out.fill([0.0; LANES]),
+            }
+        }
+    }
+
+    /// Adds the first `count` positions of a block to a query's partial. The rest of the block may
+    /// hold anything: their scores are replaced, and their values never read.
+    #[inline(always)]
+    fn absorb(
+        &self,
+        query: &[Floats],
+        keys: &[Floats],
+        values: &[Floats],
+        count: usize,
+        partial: &mut [Floats],
+    ) {
+        let (simd, size) = (self.simd, query.len());
+        let [sums @ .., total, peak] = partial else { unreachable!("a partial ends with two") };
+        let (mut weights, mut peaks) = ([[0.0; LANES]; BLOCK / LANES], *peak);
+        let weights = &mut weights[..count.div_ceil(LANES)];
+        for (n, scores) in weights.iter_mut().enumerate() {
+            let keys: [&[Floats]; LANES] = lanes(|i| &keys[(n * LANES + i) * size..][..size]);
+            let mut dots = [[0.0; LANES]; LANES];
+            for (d, &query) in query.iter().enumerate() {
+                for i in 0..LANES {
+                    dots[i] = simd.mul_add(query, keys[i][d], dots[i]);
+                }
+            }
+            let (dots, left) =
+                (simd.mul(simd.sum_each(dots), [self.scale; LANES]), (count - n * LANES) as i32);
+            *scores = lanes(|i| if (i as i32) < left { dots[i] } else { f32::NEG_INFINITY });
+            peaks = lanes(|i| larger(peaks[i], scores[i]));
+        }
+        let highest = fold(peaks, larger);
+        if highest > peak[0] {
+            let decay = [exp(peak[0] - highest); LANES];
+            for sum in sums.iter_mut().chain([&mut *total]) {
+                *sum = simd.mul(*sum, decay);
+            }
+            *peak = [highest; LANES];
+        }
+        for weight in weights.as_flattened_mut() {
+            *weight = exp(*weight - highest);
+        }
+        for &weights in &*weights {
+            *total = simd.add(*total, weights);
+        }
+        let weights = &weights.as_flattened()[..count];
+        let done = weigh::<8>(simd, weights, values, sums, 0);
+        weigh::<2>(simd, weights, values, sums, done);
+    }
+
+    /// Joins the splits of each of a row's heads, and runs the epilogue.
+    #[inline(always)]
+    fn finish(&self, work: &mut Workspace, counts: Counts, row: &Row) {
+        let (simd, size, len) = (self.simd, self.size, partial_len(self.size * LANES));
+        let output: &mut [Floats] = work.skeleton.take(self.heads * size);
+        output.fill([0.0; LANES]);
+        for (head, output) in output.chunks_mut(size).enumerate() {
+            let partials =
+                self.partials.get::<Floats>(self.partial_at(row, head, 0), row.splits() * len);
+            let partials = partials.expect("they fit").chunks(len);
+            let highest =
+                partials.clone().map(|partial| partial[len - 1][0]).fold(f32::MIN, larger);
+            let weight = |partial: &[Floats]| exp(partial[len - 1][0] - highest);
+            let total: f32 =
+                partials.clone().map(|p| weight(p) * fold(p[size], |a, b| a + b)).sum();
+            for partial in partials {
+                let share = [weight(partial) / total; LANES];
+                for (output, &sum) in output.iter_mut().zip(partial) {
+                    *output = simd.mul_add(sum, share, *output);
+                }
+            }
+        }
+        for run in Run::over(counts, row.index, 0..self.queries.width) {
+            self.stores.run(simd, &mut work.hooks, run, |_, out| {
+                out.copy_from_slice(cast_slice(&output[run.col / LANES..][..out.len()]));
+            });
+        }
+    }
+}
+
+/// Adds weighted values to `sums` from vector `at` on, `N` vectors at a time while so many are
+/// left, and returns where it stopped.
+#[inline(always)]
+fn weigh<const N: usize>(
+    simd: impl Simd,
+    weights: &[f32],
+    values: &[Floats],
+    sums: &mut [Floats],
+    mut at: usize,
+) -> usize {
+    let size = sums.len();
+    while let Some(part) = sums[at..].first_chunk_mut::<N>() {
+        let mut held = *part;
+        for (position, &weight) in weights.iter().enumerate() {
+            let value = &values[position * size + at..][..N];
+            for n in 0..N {
+                held[n] = simd.mul_add(value[n], [weight; LANES], held[n]);
+            }
+        }
+        (*part, at) = (held, at + N);
+    }
+    at
+}
+
+impl<S: Simd> Kernel for Attention<S> {
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
+        let rows: Vec<Row> =
+            (0..rows).map(|row| self.row(&mut pool.local.hooks, counts, row)).collect();
+        let sequences = rows.chunk_by(|a, b| a.sequence == b.sequence);
+        let groups = sequences.flat_map(|rows| rows.chunks(self.task_rows));
+        let splits: Vec<_> =
+            groups.flat_map(|rows| (0..rows[0].splits()).map(move |n| (rows, n))).collect();
+        pool.run(self.kv_heads * splits.len(), |work, task| {
+            let (rows, split) = splits[task / self.kv_heads];
+            self.simd.enter(
+                #[inline(always)]
+                || self.attend(&mut work.skeleton, rows, task % self.kv_heads, split),
+            );
+        });
+        pool.run(rows.len(), |work, row| {
+            self.simd.enter(
+                #[inline(always)]
+                || self.finish(work, counts, &rows[row]),
+            );
+        });
+    }
+}

@@ -1,0 +1,64 @@
+//! The skeletons: each compiles its hooks at load, and cuts a run of its step into tasks.
+
+mod attention;
+mod product;
+mod rows;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use whipcrack_core::backend::Error;
+use whipcrack_core::expr::{BufferId, Expr, Var};
+use whipcrack_core::graph::Counts;
+use whipcrack_core::plan::{self, Plan, Step};
+
+use crate::memory::{Region, Scratch};
+use crate::pool::Pool;
+use crate::program::Views;
+use crate::simd::Simd;
+use crate::weights::Weights;
+
+pub use attention::partial_bytes;
+
+/// A compiled step.
+pub trait Kernel: Send {
+    /// Runs it over `rows` rows, at least one.
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize);
+}
+
+/// What a thread works in.
+#[derive(Default)]
+pub struct Workspace {
+    /// For the values of hooks.
+    hooks: Scratch,
+    /// For the skeleton's own.
+    skeleton: Scratch,
+}
+
+/// What the steps of a plan are compiled against.
+pub struct Context<'a, S> {
+    pub simd: S,
+    pub threads: usize,
+    pub plan: &'a Plan,
+    pub views: Views,
+    pub weights: HashMap<BufferId, Arc<Weights>>,
+    /// At least [`partial_bytes`] long.
+    pub partials: &'a Arc<Region>,
+}
+
+impl<S: Simd> Context<'_, S> {
+    pub fn compile(&self, step: &Step) -> Result<Box<dyn Kernel>, Error> {
+        Ok(match &step.kernel {
+            plan::Kernel::Rows(rows) => Box::new(rows::RowLoop::new(self, rows)),
+            plan::Kernel::Gather(gather) => Box::new(rows::Gather::new(self, gather)),
+            plan::Kernel::ArgMax(argmax) => Box::new(rows::ArgMax::new(self, argmax)),
+            plan::Kernel::Product(product) => Box::new(product::Product::new(self, product)?),
+            plan::Kernel::Attention(a) => Box::new(attention::Attention::new(self, a)),
+        })
+    }
+}
+
+/// The first few of a skeleton's results.
+fn accumulators(count: usize) -> Vec<Expr> {
+    (0..count).map(|n| Var::Acc(n).into()).collect()
+}

@@ -1,0 +1,151 @@
+//! Products with packed weights.
+//!
+//! A task is a *strip* of a segment's columns and a band of rows. It multiplies the band by each
+//! tile that holds a row of weights for the strip, then hands the sums to the epilogue row by row.
+//! Which tiles and lanes those are is worked out at load, so operands may name any rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use whipcrack_core::backend::Error;
+use whipcrack_core::graph::{Counts, Element};
+use whipcrack_core::packing::UNIT;
+use whipcrack_core::plan;
+
+use super::{Context, Kernel, Workspace, accumulators};
+use crate::memory::View;
+use crate::pool::Pool;
+use crate::program::{Inputs, Program, Run};
+use crate::q8::{self, BAND};
+use crate::simd::{Floats, LANES, Simd};
+use crate::weights::Weights;
+
+/// The most columns in a strip, which keeps its sums in the cache.
+const WIDEST: usize = 128;
+
+/// Strips for each thread, where there are columns enough, so that threads finish together.
+const STRIPS: usize = 8;
+
+pub struct Product<S> {
+    simd: S,
+    input: View,
+    segments: Vec<Segment>,
+    strips: Vec<Strip>,
+}
+
+struct Segment {
+    /// For each operand.
+    weights: Vec<Arc<Weights>>,
+    stores: Program,
+}
+
+struct Strip {
+    segment: usize,
+    cols: Range<usize>,
+    /// An operand, and a tile of its weights.
+    tiles: Vec<(usize, usize)>,
+    /// For each operand and then each column, its lane among those of all the tiles.
+    lanes: Vec<u16>,
+}
+
+impl<S: Simd> Product<S> {
+    pub fn new(context: &Context<S>, product: &plan::Product) -> Result<Self, Error> {
+        let input = context.views[&product.input].clone();
+        let suits = |operand: &plan::Operand| {
+            let quantized = context.plan[operand.weights].packing().format.quantized().is_some();
+            input.element == if quantized { Element::Q8 } else { Element::F32 }
+        };
+        if product.prologue.is_some()
+            || !product.segments.iter().flat_map(|s| &s.operands).all(suits)
+        {
+            return Err(Error::Compile("the product was planned for another backend".into()));
+        }
+        let total: usize = product.segments.iter().map(|segment| segment.width).sum();
+        let width = total.div_ceil(context.threads * STRIPS).next_multiple_of(UNIT).min(WIDEST);
+        let (mut segments, mut strips) = (Vec::new(), Vec::new());
+        for (index, segment) in product.segments.iter().enumerate() {
+            let results = accumulators(segment.operands.len());
+            segments.push(Segment {
+                weights: segment
+                    .operands
+                    .iter()
+                    .map(|o| context.weights[&o.weights].clone())
+                    .collect(),
+                stores: Program::compile(
+                    &context.views,
+                    Inputs::Varying(&results),
+                    &[],
+                    &segment.stores,
+                ),
+            });
+            let strip = |col: usize| {
+                Strip::new(index, &segment.operands, col..segment.width.min(col + width))
+            };
+            strips.extend((0..segment.width).step_by(width).map(strip));
+        }
+        Ok(Self { simd: context.simd, input, segments, strips })
+    }
+
+    fn multiply(
+        &self,
+        work: &mut Workspace,
+        counts: Counts,
+        strip: &Strip,
+        band: usize,
+        rows: usize,
+    ) {
+        let Self { simd, input, .. } = self;
+        let (Segment { weights, stores }, width) = (&self.segments[strip.segment], input.width);
+        let (band, first_unit) = q8::band(input, counts, band * BAND);
+        let sums: &mut [Floats] = work.skeleton.take(strip.tiles.len() * band.len());
+        for (&(operand, tile), sums) in strip.tiles.iter().zip(sums.chunks_mut(band.len())) {
+            if input.element == Element::Q8 {
+                let x = input.region.get(first_unit, band.len() * width / UNIT).expect("it fits");
+                weights[operand].dot_codes(*simd, &mut work.hooks, tile, x, sums);
+            } else {
+                let x = input.region.get(band.start * width, band.len() * width).expect("it fits");
+                weights[operand].dot_floats(*simd, &mut work.hooks, tile, x, sums);
+            }
+        }
+        for row in band.start..band.end.min(rows) {
+            let run = Run { counts, row, col: strip.cols.start, len: strip.cols.len() };
+            stores.run(*simd, &mut work.hooks, run, |operand, out| {
+                let lanes =
+                    strip.lanes[operand * run.len..][..run.len].iter().map(|&n| usize::from(n));
+                for (out, lane) in out.as_flattened_mut().iter_mut().zip(lanes) {
+                    *out =
+                        sums[lane / LANES * band.len() + row - band.start][lane % LANES].to_bits();
+                }
+            });
+        }
+    }
+}
+
+impl<S: Simd> Kernel for Product<S> {
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
+        let bands = rows.div_ceil(BAND);
+        pool.run(self.strips.len() * bands, |work, task| {
+            self.multiply(work, counts, &self.strips[task / bands], task % bands, rows);
+        });
+    }
+}
+
+impl Strip {
+    fn new(segment: usize, operands: &[plan::Operand], cols: Range<usize>) -> Self {
+        let owner =
+            |of: &plan::Operand| operands.iter().take_while(|o| o.weights != of.weights).count();
+        let mut rows = Vec::new();
+        for operand in operands {
+            let row = |col: usize| operand.row.eval(&|_| col.into()).bits() as usize;
+            rows.extend(cols.clone().map(|col| (owner(operand), row(col))));
+        }
+        let mut tiles: Vec<_> = rows.iter().map(|&(owner, row)| (owner, row / LANES)).collect();
+        tiles.sort_unstable();
+        tiles.dedup();
+        let lane = |&(owner, row): &(usize, usize)| {
+            (tiles.partition_point(|&tile| tile < (owner, row / LANES)) * LANES + row % LANES)
+                as u16
+        };
+        Self { segment, cols, lanes: rows.iter().map(lane).collect(), tiles: tiles.to_vec() }
+    }
+}

@@ -1,0 +1,107 @@
+//! Loads and stores. Past a buffer's memory, a load gives zero and a store does nothing.
+
+use bytemuck::{Pod, cast, cast_slice};
+use half::f16;
+use whipcrack_core::expr::Type;
+use whipcrack_core::graph::Element;
+use whipcrack_core::packing::UNIT;
+
+use super::execute::Values;
+use super::{Address, RUN, Run, Store};
+use crate::memory::{Region, View};
+use crate::q8;
+use crate::simd::{Floats, LANES, Simd, Words, lanes};
+
+#[inline(always)]
+pub fn load(
+    simd: impl Simd,
+    view: &View,
+    values: Values,
+    address: Address,
+    out: &mut [Words],
+    len: usize,
+) {
+    if view.element == Element::F16 {
+        let mut halves = [[0; LANES]; RUN / LANES];
+        read(&view.region, values, address, &mut halves.as_flattened_mut()[..len]);
+        for (out, halves) in out.iter_mut().zip(halves) {
+            *out = cast(simd.widen(halves));
+        }
+    } else {
+        let out = &mut out.as_flattened_mut()[..len];
+        read(&view.region, values, address, out);
+        if view.element.ty() == Type::Bool {
+            out.iter_mut().for_each(|word| *word = u32::from(*word != 0));
+        }
+    }
+}
+
+#[inline(always)]
+pub fn store(simd: impl Simd, store: &Store, values: Values, run: Run) {
+    let value = values.get(store.value);
+    match store.view.element {
+        Element::Word(_) => write(store, values, &value.as_flattened()[..run.len]),
+        Element::F16 => {
+            let (mut halves, max) = ([[0; LANES]; RUN / LANES], f16::MAX.to_f32_const());
+            for (halves, x) in halves.iter_mut().zip(cast_slice::<_, Floats>(value)) {
+                *halves = simd
+                    .narrow(lanes(|i| if x[i].is_finite() { x[i].clamp(-max, max) } else { x[i] }));
+            }
+            write(store, values, &halves.as_flattened()[..run.len]);
+        }
+        Element::Q8 => {
+            let (rows, first) = q8::band(&store.view, run.counts, run.row);
+            for (unit, x) in (run.col / UNIT..).zip(cast_slice::<_, f32>(value).as_chunks().0) {
+                let at = first + unit * rows.len() + run.row - rows.start;
+                store.view.region.put(at, &[q8::Unit::quantize(x)]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn read<T: Pod>(region: &Region, values: Values, address: Address, out: &mut [T]) {
+    let element = |at: u32| region.get(at as usize, 1).map_or(T::zeroed(), |found| found[0]);
+    match address {
+        Address::From(start) => {
+            let start = values.get(start)[0][0];
+            match region.get(start as usize, out.len()) {
+                Some(all) => out.copy_from_slice(all),
+                None => out
+                    .iter_mut()
+                    .zip(0..)
+                    .for_each(|(out, i)| *out = element(start.wrapping_add(i))),
+            }
+        }
+        Address::Each(indices) => {
+            let indices = values.get(indices).as_flattened();
+            out.iter_mut().zip(indices).for_each(|(out, &at)| *out = element(at));
+        }
+    }
+}
+
+#[inline(always)]
+fn write<T: Pod>(store: &Store, values: Values, elements: &[T]) {
+    let (region, when) = (&*store.view.region, values.get(store.when).as_flattened());
+    let (Address::From(indices) | Address::Each(indices)) = store.address;
+    let indices = values.get(indices).as_flattened();
+    match (store.address, when.iter().fold(1, |all, when| all & when)) {
+        (Address::From(_), 1) if region.put(indices[0] as usize, elements).is_some() => {}
+        (Address::Each(_), 1) => {
+            for (&at, &element) in indices.iter().zip(elements) {
+                region.put(at as usize, &[element]);
+            }
+        }
+        (address, _) => {
+            for (i, (&element, &when)) in elements.iter().zip(when.iter().cycle()).enumerate() {
+                let at = match address {
+                    Address::From(_) => indices[0].wrapping_add(i as u32),
+                    Address::Each(_) => indices[i],
+                };
+                if when != 0 {
+                    region.put(at as usize, &[element]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! AVX2, with fused multiply-add and half-precision conversions.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Floats, Halves, LANES, Simd, Words};
+
+/// Proof that the processor has AVX2, FMA and F16C.
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Defines methods of [`Avx2`] whose only unsafety is that they need its instructions.
+macro_rules! methods {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $ty),*) $(-> $result)? {
+            // SAFETY: `self` exists, so the instructions were detected.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    const NAME: &str = "avx2";
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` exists, so the instructions were detected.
+        unsafe { compiled(work) }
+    }
+
+    methods! {
+        fn prefetch(address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats {
+            cast(_mm256_add_ps(cast(a), cast(b)))
+        }
+
+        fn mul(a: Floats, b: Floats) -> Floats {
+            cast(_mm256_mul_ps(cast(a), cast(b)))
+        }
+
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
+            cast(_mm256_fmadd_ps(cast(a), cast(b), cast(c)))
+        }
+
+        fn sum_each(vectors: [Floats; LANES]) -> Floats {
+            let [a, b, c, d, e, f, g, h]: [__m256; LANES] = cast(vectors);
+            let first = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            let last = _mm256_hadd_ps(_mm256_hadd_ps(e, f), _mm256_hadd_ps(g, h));
+            let crossed = _mm256_permute2f128_ps::<0x21>(first, last);
+            cast(_mm256_add_ps(_mm256_blend_ps::<0xf0>(first, last), crossed))
+        }
+
+        fn widen(halves: Halves) -> Floats {
+            cast(_mm256_cvtph_ps(cast(halves)))
+        }
+
+        fn narrow(floats: Floats) -> Halves {
+            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)))
+        }
+
+        fn insert(onto: Words, words: Words, from: usize, to: usize, mask: u32) -> Words {
+            let distance = _mm256_set1_epi32(from.abs_diff(to) as i32);
+            let moved = if from < to {
+                _mm256_sllv_epi32(cast(words), distance)
+            } else {
+                _mm256_srlv_epi32(cast(words), distance)
+            };
+            let masked = _mm256_and_si256(moved, _mm256_set1_epi32(mask as i32));
+            cast(_mm256_or_si256(cast(onto), masked))
+        }
+
+        fn dot(codes: &[Words], x: &[u32], bits: usize) -> Floats {
+            // Sums stay 16 bits wide for as many words as cannot overflow them.
+            let depth = (128_usize >> bits).clamp(1, codes.len());
+            let (mut narrow, mut wide) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for n in 0..codes.len() {
+                let (codes, x) = (cast(codes[n]), _mm256_set1_epi32(x[n] as i32));
+                // The instruction takes one unsigned operand, so a code's sign moves over to `x`.
+                let pairs = match bits {
+                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
+                    _ => _mm256_maddubs_epi16(codes, x),
+                };
+                narrow = _mm256_add_epi16(narrow, pairs);
+                if (n + 1) & (depth - 1) == 0 {
+                    wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+                    narrow = _mm256_setzero_si256();
+                }
+            }
+            cast(_mm256_cvtepi32_ps(wide))
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Functions of one float without branches or calls, so that loops over them vectorize.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+/// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// The larger of the two, or `a` if either is NaN.
+#[inline(always)]
+pub fn larger(a: f32, b: f32) -> f32 {
+    if b > a { b } else { a }
+}
+
+/// `e^x`, as a power of two times a short Taylor series. Results below `e^-87` are zero.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // The logarithm of two in parts, the first so short that its multiples are exact.
+    const HIGH: f32 = (LN_2 * 4096.0) as u32 as f32 / 4096.0;
+    const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
+    let clamped = x.clamp(-87.0, 89.0);
+    let rounded = clamped * LOG2_E + ROUNDER;
+    let n = rounded - ROUNDER;
+    let r = clamped - n * HIGH - n * LOW;
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let scaled = f32::from_bits(series.to_bits().wrapping_add(rounded.to_bits() << 23));
+    // Past the largest finite result, the product gives infinity and keeps a NaN.
+    let bounded = if x <= 88.722_83 { scaled } else { x * f32::INFINITY };
+    if x < -87.0 { 0.0 } else { bounded }
+}
+
+/// The hyperbolic tangent; by its series near zero, where the closed form cancels.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let s = x * x;
+    let series =
+        1.0 + s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0))));
+    if x.abs() < 0.25 { x * series } else { (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn they_follow_the_standard_library() {
+        for x in (-86_999..88_722).map(|n| n as f32 / 1000.0) {
+            assert!((exp(x) - x.exp()).abs() <= 3e-7 * x.exp(), "exp({x})");
+            assert!((tanh(x) - x.tanh()).abs() <= 1e-6 * x.tanh().abs(), "tanh({x})");
+        }
+        assert_eq!([f32::NEG_INFINITY, 0.0, 88.73].map(exp), [0.0, 1.0, f32::INFINITY]);
+        assert_eq!([f32::NEG_INFINITY, f32::MAX].map(tanh), [-1.0, 1.0]);
+        assert!(exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,118 @@
+//! Vectors of eight lanes, and the instruction sets that work on them.
+//!
+//! Kernels are written once, generic over [`Simd`]. The trait holds only what the compiler cannot
+//! be trusted to find by itself; the rest is plain loops over lanes, which it vectorizes.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+pub mod math;
+
+use bytemuck::cast;
+use half::f16;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+
+/// Elements in a vector.
+pub const LANES: usize = 8;
+
+/// A vector of integers, or of the bits of any type.
+pub type Words = [u32; LANES];
+/// A vector of floats.
+pub type Floats = [f32; LANES];
+/// A vector of the bits of half-precision floats.
+pub type Halves = [u16; LANES];
+
+/// The vector whose lanes `lane` gives. Being no loop, it is unrolled at any optimization level.
+#[inline(always)]
+pub fn lanes<T>(lane: impl Fn(usize) -> T) -> [T; LANES] {
+    [lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7)]
+}
+
+/// Combines a vector's lanes in a fixed tree.
+#[inline(always)]
+pub fn fold(x: Floats, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let [a, b, c, d] = [join(x[0], x[4]), join(x[1], x[5]), join(x[2], x[6]), join(x[3], x[7])];
+    join(join(a, c), join(b, d))
+}
+
+/// An instruction set; holding one proves that the processor has it. The provided methods are
+/// the portable ones, and say what each operation means.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// The name of the kernel path.
+    const NAME: &str;
+
+    /// Calls `work`, compiled for this instruction set. That reaches as far as inlining does, so
+    /// `work` and what it calls in its loops are `#[inline(always)]`.
+    #[inline(never)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    /// Hints that memory will soon be read. Any address will do.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        lanes(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Floats, b: Floats) -> Floats {
+        lanes(|i| a[i] * b[i])
+    }
+
+    /// `a * b + c`, rounded once or twice.
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        lanes(|i| a[i] * b[i] + c[i])
+    }
+
+    /// The sum of each vector's lanes.
+    #[inline(always)]
+    fn sum_each(self, vectors: [Floats; LANES]) -> Floats {
+        lanes(|i| fold(vectors[i], |a, b| a + b))
+    }
+
+    #[inline(always)]
+    fn widen(self, halves: Halves) -> Floats {
+        lanes(|i| f16::from_bits(halves[i]).to_f32_const())
+    }
+
+    #[inline(always)]
+    fn narrow(self, floats: Floats) -> Halves {
+        lanes(|i| f16::from_f32_const(floats[i]).to_bits())
+    }
+
+    /// `onto`, with the bits of `words` moved from bit `from` to bit `to` and masked.
+    #[inline(always)]
+    fn insert(self, onto: Words, words: Words, from: usize, to: usize, mask: u32) -> Words {
+        lanes(|i| onto[i] | words[i] >> from.saturating_sub(to) << to.saturating_sub(from) & mask)
+    }
+
+    /// For each lane, the exact dot product of its bytes in `codes` with the bytes of `x`, which
+    /// are signed and above -128. Codes are `bits` wide, and signed only if that is eight.
+    #[inline(always)]
+    fn dot(self, codes: &[Words], x: &[u32], _bits: usize) -> Floats {
+        let mut sums = [0_i32; LANES];
+        for (&codes, &x) in codes.iter().zip(x) {
+            let (mut pairs, x): ([i16; 16], [i16; 16]) = (cast(codes), cast([x; LANES]));
+            for (pair, x) in pairs.iter_mut().zip(x) {
+                let low = (*pair << 8 >> 8).wrapping_mul(x << 8 >> 8);
+                *pair = low.wrapping_add((*pair >> 8).wrapping_mul(x >> 8));
+            }
+            let pairs: [i32; LANES] = cast(pairs);
+            sums = lanes(|i| sums[i].wrapping_add((pairs[i] << 16 >> 16) + (pairs[i] >> 16)));
+        }
+        lanes(|i| sums[i] as f32)
+    }
+}
+
+/// Whatever the compiler's target guarantees.
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+impl Simd for Portable {
+    const NAME: &str = "portable";
+}

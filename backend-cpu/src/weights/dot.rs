@@ -1,0 +1,266 @@
+//! Products of a tile with some rows of activations, and decoding of a row.
+//!
+//! Each lane adds up its row's units from first to last, and each row of activations has a sum of
+//! its own, so no result depends on how the work is divided or on what else is in the batch.
+
+use std::array;
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use whipcrack_core::packing::UNIT;
+
+use super::Weights;
+use crate::memory::Scratch;
+use crate::program::{RUN, Values};
+use crate::q8::Unit;
+use crate::simd::{Floats, LANES, Simd, Words, lanes};
+
+/// Units, or columns of floats, whose fields are evaluated at once.
+const STRETCH: usize = RUN / LANES;
+
+/// How many bytes ahead of the arithmetic weights are prefetched.
+const LOOKAHEAD: usize = 3072;
+
+const CACHE_LINE: usize = 64;
+
+/// A stretch of a quantized tile, and the activations that it meets.
+struct Stretch<'a> {
+    codes: &'a [Words],
+    /// For each group of a unit.
+    scales: [&'a [Floats]; 2],
+    mins: Option<[&'a [Floats]; 2]>,
+    /// For each unit, one for each sum.
+    x: &'a [Unit],
+    /// Where to prefetch, and how far that moves with each unit.
+    ahead: (*const u8, usize),
+}
+
+impl Weights {
+    /// Sets each of `sums` to the products of a quantized tile with one row of the band `x`.
+    pub fn dot_codes(
+        &self,
+        simd: impl Simd,
+        scratch: &mut Scratch,
+        tile: usize,
+        x: &[Unit],
+        sums: &mut [Floats],
+    ) {
+        let (tile, units, rows) = (self.tile(tile), self.width() / UNIT, sums.len());
+        let pace = tile.len() / units;
+        sums.fill([0.0; LANES]);
+        for first in (0..units).step_by(STRETCH) {
+            let units = first..units.min(first + STRETCH);
+            let fields = self.evaluate(simd, scratch, tile, units.clone());
+            let last = self.groups - 1;
+            let stretch = Stretch {
+                codes: self.codes(tile, units.clone()),
+                scales: [fields.output(0), fields.output(last)],
+                mins: self
+                    .has_mins
+                    .then(|| [fields.output(self.groups), fields.output(self.groups + last)]),
+                x: &x[first * rows..units.end * rows],
+                ahead: (
+                    tile.as_ptr().wrapping_add(self.layout.body + LOOKAHEAD + first * pace),
+                    pace,
+                ),
+            };
+            // Common widths get a copy of the kernel in which they are constants.
+            macro_rules! specialize {
+                ($($planes:tt in $groups:literal),*) => {
+                    match (&self.layout.planes[..], self.groups) {
+                        $(($planes, $groups) => simd.enter(#[inline(always)] || stretch.add(simd, sums, &$planes, $groups)),)*
+                        (planes, groups) => simd.enter(#[inline(always)] || stretch.add(simd, sums, planes, groups)),
+                    }
+                };
+            }
+            specialize!([8] in 1, [4, 2] in 2, [4, 1] in 1, [4] in 1, [2, 1] in 2, [2] in 2);
+        }
+    }
+
+    /// Sets each of `sums` to the products of a tile of floats with one of the rows `x`.
+    pub fn dot_floats(
+        &self,
+        simd: impl Simd,
+        scratch: &mut Scratch,
+        tile: usize,
+        x: &[f32],
+        sums: &mut [Floats],
+    ) {
+        let (tile, width) = (self.tile(tile), self.width());
+        let pace = tile.len() / width;
+        sums.fill([0.0; LANES]);
+        simd.enter(
+            #[inline(always)]
+            || {
+                for first in (0..width).step_by(STRETCH) {
+                    for line in (0..STRETCH * pace).step_by(CACHE_LINE) {
+                        simd.prefetch(tile.as_ptr().wrapping_add(first * pace + LOOKAHEAD + line));
+                    }
+                    let weights =
+                        self.fields.run(simd, scratch, tile, first..first + STRETCH).output(0);
+                    let (fours, rest) = sums.as_chunks_mut::<4>();
+                    let rows = |row: usize| &x[row * width + first..];
+                    for (n, sums) in fours.iter_mut().enumerate() {
+                        add_floats(simd, weights, rows(4 * n), width, sums);
+                    }
+                    for (n, sum) in rest.iter_mut().enumerate() {
+                        add_floats(
+                            simd,
+                            weights,
+                            rows(4 * fours.len() + n),
+                            width,
+                            array::from_mut(sum),
+                        );
+                    }
+                }
+            },
+        );
+    }
+
+    /// Decodes the weights of a row from column `col` on, a whole number of units.
+    pub fn decode(
+        &self,
+        simd: impl Simd,
+        scratch: &mut Scratch,
+        row: usize,
+        col: usize,
+        out: &mut [f32],
+    ) {
+        let (tile, lane) = (self.tile(row / LANES), row % LANES);
+        for (unit, out) in (col / UNIT..).zip(out.as_chunks_mut::<UNIT>().0) {
+            if self.layout.planes.is_empty() {
+                let floats = self.evaluate(simd, scratch, tile, unit * UNIT..(unit + 1) * UNIT);
+                out.iter_mut().zip(floats.output::<Floats>(0)).for_each(|(out, x)| *out = x[lane]);
+                continue;
+            }
+            let fields = self.evaluate(simd, scratch, tile, unit..unit + 1);
+            let words = self.codes(tile, unit..unit + 1);
+            let codes = simd.enter(
+                #[inline(always)]
+                || unpack(simd, words, &self.layout.planes).map(|word| word[lane]),
+            );
+            let (field, size) = (|n: usize| fields.output::<f32>(n)[lane], UNIT / self.groups);
+            let groups = out.chunks_mut(size).zip(cast_slice::<_, i8>(&codes).chunks(size));
+            for (group, (out, codes)) in groups.enumerate() {
+                let (scale, min) =
+                    (field(group), if self.has_mins { field(self.groups + group) } else { 0.0 });
+                out.iter_mut()
+                    .zip(codes)
+                    .for_each(|(out, &code)| *out = scale * f32::from(code) - min);
+            }
+        }
+    }
+
+    fn evaluate<'a>(
+        &'a self,
+        simd: impl Simd,
+        scratch: &'a mut Scratch,
+        tile: &[u8],
+        units: Range<usize>,
+    ) -> Values<'a> {
+        simd.enter(
+            #[inline(always)]
+            || self.fields.run(simd, scratch, tile, units),
+        )
+    }
+
+    /// The words of the planes of some units.
+    fn codes<'a>(&self, tile: &'a [u8], units: Range<usize>) -> &'a [Words] {
+        let bits: usize = self.layout.planes.iter().sum();
+        &cast_slice(&tile[self.layout.body..])[units.start * bits..units.end * bits]
+    }
+}
+
+/// A unit's codes as bytes, four to a word, from the words of its planes.
+#[inline(always)]
+fn unpack(simd: impl Simd, words: &[Words], planes: &[usize]) -> [Words; UNIT / 4] {
+    let mut codes = add_plane(simd, [[0; LANES]; UNIT / 4], words, 0, planes[0]);
+    for n in 1..planes.len() {
+        codes = add_plane(simd, codes, words, planes[..n].iter().sum(), planes[n]);
+    }
+    codes
+}
+
+/// Adds to the codes the plane of `width` bits that starts at their bit `place`.
+#[inline(always)]
+fn add_plane(
+    simd: impl Simd,
+    codes: [Words; UNIT / 4],
+    words: &[Words],
+    place: usize,
+    width: usize,
+) -> [Words; UNIT / 4] {
+    let mask = (0x0101_0101 * ((1 << width) - 1)) << place;
+    lanes(
+        #[inline(always)]
+        |j| simd.insert(codes[j], words[place + j % width], j / width * width, place, mask),
+    )
+}
+
+/// Adds the products of a stretch of floats to `N` sums, whose rows start `width` apart in `x`.
+#[inline(always)]
+fn add_floats<const N: usize>(
+    simd: impl Simd,
+    weights: &[Floats],
+    x: &[f32],
+    width: usize,
+    sums: &mut [Floats; N],
+) {
+    let (weights, mut parts) = (&weights[..STRETCH], [[[0.0; LANES]; 2]; N]);
+    let x: [&[f32]; N] = array::from_fn(|row| &x[row * width..][..STRETCH]);
+    for pair in 0..STRETCH / 2 {
+        for row in 0..N {
+            let ([even, odd], k) = (&mut parts[row], 2 * pair);
+            *even = simd.mul_add(weights[k], [x[row][k]; LANES], *even);
+            *odd = simd.mul_add(weights[k + 1], [x[row][k + 1]; LANES], *odd);
+        }
+    }
+    for (sum, [even, odd]) in sums.iter_mut().zip(parts) {
+        *sum = simd.add(*sum, simd.add(even, odd));
+    }
+}
+
+impl Stretch<'_> {
+    #[inline(always)]
+    fn add(self, simd: impl Simd, sums: &mut [Floats], planes: &[usize], groups: usize) {
+        if let [sum] = sums {
+            // A lone sum stays in a register.
+            let mut local = [*sum];
+            self.add_units(simd, &mut local, planes, groups);
+            *sum = local[0];
+        } else {
+            self.add_units(simd, sums, planes, groups);
+        }
+    }
+
+    #[inline(always)]
+    fn add_units(self, simd: impl Simd, sums: &mut [Floats], planes: &[usize], groups: usize) {
+        let (bits, size) = (planes.iter().sum::<usize>(), UNIT / 4 / groups);
+        let (ahead, pace) = self.ahead;
+        for unit in 0..self.scales[0].len() {
+            for line in 0..=bits * size_of::<Words>() / CACHE_LINE {
+                simd.prefetch(ahead.wrapping_add(unit * pace + line * CACHE_LINE));
+            }
+            let codes = unpack(simd, &self.codes[unit * bits..][..bits], planes);
+            let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
+            let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
+            for (x, sum) in self.x[unit * sums.len()..][..sums.len()].iter().zip(&mut *sums) {
+                let mut dot = simd.mul(scales[0], simd.dot(&codes[..size], &x.codes[..size], bits));
+                if groups == 2 {
+                    dot = simd.mul_add(
+                        scales[1],
+                        simd.dot(&codes[size..], &x.codes[size..], bits),
+                        dot,
+                    );
+                }
+                *sum = simd.mul_add(dot, [x.scale; LANES], *sum);
+                if let Some(mins) = mins {
+                    *sum = simd.mul_add(mins[0], [x.offsets[groups - 1]; LANES], *sum);
+                    if groups == 2 {
+                        *sum = simd.mul_add(mins[1], [x.offsets[2]; LANES], *sum);
+                    }
+                }
+            }
+        }
+    }
+}

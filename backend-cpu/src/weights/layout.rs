@@ -1,0 +1,98 @@
+//! Where a tile keeps what.
+//!
+//! Tiles are those of [`Packing`] with their records cut into *strands*, so that the same piece of
+//! all eight rows is one vector. Fields come first, each half word a strand of its own, and then
+//! unit after unit the words of the planes. A tile of floats is a vector for each column.
+
+use rayon::prelude::*;
+use whipcrack_core::packing::{Packing, Stream, UNIT};
+use whipcrack_core::tensor::Tensor;
+
+use crate::simd::LANES;
+
+pub struct Layout {
+    pub packing: Packing,
+    /// The width of each plane; none for floats.
+    pub planes: Vec<usize>,
+    /// Where the planes, or the floats, start.
+    pub body: usize,
+    strands: Vec<Strand>,
+}
+
+/// The same bytes of each record of a stream.
+#[derive(Clone, Copy)]
+pub struct Strand {
+    pub stream: Stream,
+    /// Its first byte among a record's, and among those of the decoder's words.
+    in_record: usize,
+    in_words: usize,
+    /// Its size in one row.
+    pub bytes: usize,
+    /// Where its first vector lies, and how far apart they are.
+    pub at: usize,
+    stride: usize,
+}
+
+impl Layout {
+    pub fn new(packing: Packing) -> Self {
+        let format = packing.format;
+        let planes: Vec<usize> =
+            format.quantized().iter().flat_map(|q| q.planes).map(|plane| plane.width).collect();
+        // The size of a unit's codes or floats, and of the pieces that they are cut into.
+        let (unit_bytes, piece) = match planes.iter().sum::<usize>() {
+            0 => (UNIT * format.bytes, format.bytes),
+            bits => (UNIT * bits / 8, 4),
+        };
+        let units = packing.width / UNIT;
+        let body = packing.tile_bytes - units * unit_bytes * LANES;
+        let (mut strands, mut first, mut next_field) = (Vec::new(), 0, 0);
+        for &stream in &packing.streams {
+            let bytes = if first < unit_bytes { piece } else { 2 };
+            for in_record in (0..stream.bytes).step_by(bytes) {
+                let in_words = first + in_record;
+                let (at, stride) = if in_words < unit_bytes {
+                    (body + in_words * LANES, unit_bytes * LANES)
+                } else {
+                    let at = next_field;
+                    next_field += units / stream.units * bytes * LANES;
+                    (at, bytes * LANES)
+                };
+                strands.push(Strand { stream, in_record, in_words, bytes, at, stride });
+            }
+            first += 4 * stream.words();
+        }
+        Self { packing, planes, body, strands }
+    }
+
+    /// The strand that starts at this byte of the decoder's words.
+    pub fn strand(&self, byte: usize) -> Option<Strand> {
+        self.strands.iter().copied().find(|strand| strand.in_words == byte)
+    }
+
+    /// Writes a tensor's tiles.
+    pub fn fill(&self, tensor: &Tensor, tiles: &mut [u8]) {
+        self.packing.repack(tensor, 0..tensor.rows(), tiles);
+        tiles.par_chunks_mut(self.packing.tile_bytes).for_each_init(Vec::new, |records, tile| {
+            (*tile).clone_into(records);
+            for strand in &self.strands {
+                let count = self.packing.width / UNIT / strand.stream.units;
+                match strand.bytes {
+                    2 => strand.copy::<2>(records, count, tile),
+                    _ => strand.copy::<4>(records, count, tile),
+                }
+            }
+        });
+    }
+}
+
+impl Strand {
+    fn copy<const BYTES: usize>(&self, records: &[u8], count: usize, tile: &mut [u8]) {
+        let records = records[self.stream.offset..].chunks(self.stream.bytes * LANES).take(count);
+        for (rows, vector) in records.zip(tile[self.at..].chunks_mut(self.stride)) {
+            let lanes: &mut [[u8; BYTES]] = &mut vector.as_chunks_mut().0[..LANES];
+            for (row, lane) in lanes.iter_mut().enumerate() {
+                lane.copy_from_slice(&rows[row * self.stream.bytes + self.in_record..][..BYTES]);
+            }
+        }
+    }
+}

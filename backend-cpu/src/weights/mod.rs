@@ -1,0 +1,59 @@
+//! Packed weights, in any format that a description can express.
+//!
+//! A tile is eight rows, one for each lane of a vector, so products need no sums across lanes.
+//! Codes are unpacked in registers, by kernels that know only the planes' widths. All that depends
+//! on what the bits mean is left to the format's own expressions, run over many units at once.
+
+mod dot;
+mod fields;
+mod layout;
+
+use memmap2::MmapMut;
+use whipcrack_core::packing::{Decoder, Packing};
+use whipcrack_core::tensor::Tensor;
+
+use crate::simd::LANES;
+use fields::Fields;
+use layout::Layout;
+
+/// A matrix in tiles.
+pub struct Weights {
+    tiles: MmapMut,
+    layout: Layout,
+    /// Gives each unit's scales and then its minimums, or else each float.
+    fields: Fields,
+    /// Scales in a unit.
+    groups: usize,
+    has_mins: bool,
+}
+
+impl Weights {
+    /// The bytes that a tensor takes.
+    pub fn size_of(tensor: &Tensor) -> usize {
+        Packing::new(tensor.format, tensor.width(), LANES).size_of(tensor.rows())
+    }
+
+    /// Repacks a tensor into `tiles`, which has that size.
+    pub fn new(tensor: &Tensor, mut tiles: MmapMut) -> Self {
+        let layout = Layout::new(Packing::new(tensor.format, tensor.width(), LANES));
+        layout.fill(tensor, &mut tiles);
+        let (fields, groups, has_mins) = match Decoder::of(tensor.format) {
+            Decoder::Floats(weights) => (Fields::new(&layout, &weights[..1]), 0, false),
+            Decoder::Codes { scales, mins, .. } => {
+                let outputs = [&scales[..], &mins].concat();
+                (Fields::new(&layout, &outputs), scales.len(), !mins.is_empty())
+            }
+        };
+        Self { tiles, layout, fields, groups, has_mins }
+    }
+
+    /// Weights in a row.
+    pub fn width(&self) -> usize {
+        self.layout.packing.width
+    }
+
+    fn tile(&self, tile: usize) -> &[u8] {
+        let size = self.layout.packing.tile_bytes;
+        &self.tiles[tile * size..][..size]
+    }
+}
