@@ -23,6 +23,11 @@ pub trait Backend: Send + Sync {
         crate::plan::Memory::of(plans).bytes(|_| true)
     }
 
+    /// The text of each of the plan's kernels, if the backend compiles them through `language`.
+    fn emit(&self, _plan: &Plan, _language: &str) -> Option<Vec<String>> {
+        None
+    }
+
     /// Takes all the memory that the plans will ever need, uploads their constants and compiles
     /// their steps. The plans share state and constants by name.
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error>;

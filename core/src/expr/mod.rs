@@ -278,7 +278,7 @@ mod tests {
 
     #[test]
     fn integer_identities_fold_and_float_ones_do_not() {
-        assert!((Var::Col * 1_u32 + Var::Row % 1_u32).is(Var::Col));
+        assert!((Var::Col * Expr::from(1_u32) + Var::Row * Expr::from(0_u32)).is(Var::Col));
         assert_eq!((Var::Acc(0) + 3.0 + 5.0).to_string(), "(acc0 + 3.0) + 5.0");
     }
 

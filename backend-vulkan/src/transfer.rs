@@ -1,0 +1,103 @@
+//! Bulk copies between the host and the device.
+
+use std::sync::Arc;
+
+use whipcrack_core::backend::Error;
+use whipcrack_core::plan::Home;
+
+use crate::buffer::{Buffer, MemoryLocation};
+use crate::commands::{Commands, Fence};
+use crate::gpu::Gpu;
+
+const STAGING_BYTES: usize = 16 << 20;
+
+/// Host memory with the copy that empties or fills it.
+pub(crate) struct Staging {
+    fence: Fence,
+    commands: Commands,
+    buffer: Buffer,
+}
+
+impl Staging {
+    /// Staging for copies of up to `bytes`; longer ones go in parts.
+    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, Error> {
+        // Cached host memory serves both directions, and stays out of a card's small window.
+        let buffer = Buffer::new(gpu, bytes.clamp(16, STAGING_BYTES), MemoryLocation::GpuToCpu)?;
+        Ok(Self { fence: Fence::new(gpu)?, commands: Commands::record(gpu, |_| ())?, buffer })
+    }
+
+    pub fn download(&mut self, from: &Buffer, out: &mut [u8]) -> Result<(), Error> {
+        let part = self.buffer.bytes;
+        for (offset, out) in (0..).step_by(part).zip(out.chunks_mut(part)) {
+            self.commands
+                .record_again(|record| record.copy((from, offset), (&self.buffer, 0), out.len()))?;
+            self.fence.submit(&[&self.commands])?;
+            self.fence.wait()?;
+            out.copy_from_slice(&self.buffer.mapped()[..out.len()]);
+        }
+        Ok(())
+    }
+
+    /// Starts a copy of the bytes that `fill` writes.
+    fn upload(
+        &mut self,
+        to: (&Buffer, usize),
+        bytes: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Error> {
+        self.fence.wait()?;
+        fill(&mut self.buffer.mapped()[..bytes]);
+        self.commands.record_again(|record| record.copy((&self.buffer, 0), to, bytes))?;
+        self.fence.submit(&[&self.commands])
+    }
+}
+
+/// Gives buffers their first contents. One part is repacked while the one before it travels.
+pub(crate) fn initialize(gpu: &Arc<Gpu>, buffers: &[(&Buffer, &Home)]) -> Result<(), Error> {
+    let largest = buffers.iter().map(|(buffer, _)| buffer.bytes).max().unwrap_or(0);
+    let mut stagings = [Staging::new(gpu, largest)?, Staging::new(gpu, largest)?];
+    let mut upload = |to: (&Buffer, usize), bytes: usize, fill: &dyn Fn(&mut [u8])| {
+        stagings.swap(0, 1);
+        stagings[0].upload(to, bytes, fill)
+    };
+    for &(buffer, home) in buffers {
+        match home {
+            Home::Constant(tensor) => {
+                let values = tensor.to_f32();
+                let parts = bytemuck::cast_slice::<f32, u8>(&values).chunks(STAGING_BYTES);
+                for (offset, part) in (0..).step_by(STAGING_BYTES).zip(parts) {
+                    upload((buffer, offset), part.len(), &|out| out.copy_from_slice(part))?;
+                }
+            }
+            Home::Packed(tensor, packing) => {
+                let part = STAGING_BYTES / packing.tile_bytes * packing.tile_rows;
+                if part == 0 {
+                    return Err(Error::Unavailable(format!(
+                        "the rows of {} are too long",
+                        tensor.name
+                    )));
+                }
+                for start in (0..tensor.rows()).step_by(part) {
+                    let rows = start..tensor.rows().min(start + part);
+                    let fill = |out: &mut [u8]| packing.repack(tensor, rows.clone(), out);
+                    upload((buffer, packing.size_of(start)), packing.size_of(rows.len()), &fill)?;
+                }
+            }
+            Home::Scratch(_) | Home::State(_) => {}
+        }
+    }
+    let [last, other] = &mut stagings;
+    other.fence.wait()?;
+    // Scratch memory starts as NaN, so that reading it before it is written cannot go unnoticed.
+    other.commands.record_again(|record| {
+        for &(buffer, home) in buffers {
+            match home {
+                Home::Scratch(_) => record.fill(buffer, u32::MAX),
+                Home::State(_) => record.fill(buffer, 0),
+                Home::Constant(_) | Home::Packed(..) => {}
+            }
+        }
+    })?;
+    other.fence.submit(&[&other.commands])?;
+    last.fence.wait().and(other.fence.wait())
+}

@@ -1,0 +1,200 @@
+// A prompt's attention on cooperative matrices.
+//
+// Each subgroup keeps SIDE queries, and their sums for one SLICE of the head, in matrices. Wide
+// heads take a workgroup for each slice. Keys and values pass through shared memory KEYS at a time,
+// while the next ones are on their way to registers.
+//
+// A matrix's elements cannot be named, so scores reach the softmax through a staging tile, where a
+// few lanes own each query. Rescaling the sums takes the same detour, and is therefore put off:
+// weights are relative to a score that may lag behind the highest by up to LAG.
+
+const KEYS: u32 = 32u;
+const LAG: f32 = 8.0;
+const QUERIES: u32 = THREADS / SUBGROUP * SIDE;
+const SLICES: u32 = HEAD / SLICE;
+const FRAGMENTS: u32 = SLICE / SIDE;
+const QUERY_LANES: u32 = SUBGROUP / SIDE;
+// Strides, in fours of elements, with padding that spreads lines over the banks.
+const STRIDE: u32 = SLICE / 4u + 2u;
+const SCORE_STRIDE: u32 = KEYS / 4u + 1u;
+const WEIGHT_STRIDE: u32 = KEYS / 4u + 2u;
+const LOADS: u32 = (KEYS * SLICE / 8u + THREADS - 1u) / THREADS;
+const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
+
+alias Eights = array<array<vec4<f16>, 2>, LOADS>;
+
+// Keys, then values; at the start, queries.
+var<workgroup> tiles: array<vec4<f16>, 2u * KEYS * STRIDE>;
+var<workgroup> staging: array<vec4<f32>, QUERIES * SCORE_STRIDE>;
+var<workgroup> weights: array<vec4<f16>, QUERIES * WEIGHT_STRIDE>;
+
+var<private> own_queries: array<Left, SLICES * FRAGMENTS>;
+var<private> sums: array<Sums, FRAGMENTS>;
+var<private> reference: f32;
+var<private> weight: f32;
+
+// Late queries have the most keys, so their workgroups start first.
+fn unclamped_query(index: u32) -> u32 {
+    return ((row_count() * GROUP - 1u) / QUERIES - workgroup.y) * QUERIES + index;
+}
+
+fn query_at(index: u32) -> u32 {
+    return min(unclamped_query(index), row_count() * GROUP - 1u);
+}
+
+fn first_of_subgroup() -> u32 {
+    return thread / SUBGROUP * SIDE;
+}
+
+fn own_index() -> u32 {
+    return thread / QUERY_LANES;
+}
+
+fn kernel() {
+    let last: u32 = position(query_at(QUERIES - 1u) / GROUP);
+    let own_last: u32 = position(query_at(own_index()) / GROUP);
+    let table: u32 = sequence(0u) * TABLE;
+    var page: u32 = pages[table];
+    var next_keys: Eights = fetch_tile(false, page, 0u, last, 0u);
+    var next_values: Eights = fetch_tile(true, page, 0u, last, workgroup.z);
+    load_queries();
+
+    for (var first: u32 = 0u; first <= last; first += KEYS) {
+        let next: u32 = min(first + KEYS, last / KEYS * KEYS);
+        let next_page: u32 = pages[table + next / PAGE];
+        var scores: array<Sums, KEYS / SIDE>;
+        for (var j: u32 = 0u; j < KEYS / SIDE; j++) { scores[j] = Sums(); }
+        for (var slice: u32 = 0u; slice < SLICES; slice++) {
+            workgroupBarrier();
+            store_tile(0u, next_keys);
+            if slice == 0u { store_tile(KEYS, next_values); }
+            workgroupBarrier();
+            if slice + 1u < SLICES {
+                next_keys = fetch_tile(false, page, first, last, slice + 1u);
+            } else {
+                next_keys = fetch_tile(false, next_page, next, last, 0u);
+                next_values = fetch_tile(true, next_page, next, last, workgroup.z);
+            }
+            for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+                for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+                    let key: Right = coopLoad<Right>(&tiles[j * SIDE * STRIDE + i * SIDE / 4u], STRIDE);
+                    scores[j] = coopMultiplyAdd(own_queries[slice * FRAGMENTS + i], key, scores[j]);
+                }
+            }
+        }
+        for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+            coopStoreT(scores[j], &staging[first_of_subgroup() * SCORE_STRIDE + j * SIDE / 4u], SCORE_STRIDE);
+        }
+        subgroupBarrier();
+        softmax(first, own_last);
+        subgroupBarrier();
+        for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+            let shares: Left = coopLoadT<Left>(&weights[first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u], WEIGHT_STRIDE);
+            for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+                let value: Right = coopLoadT<Right>(&tiles[(KEYS + j * SIDE) * STRIDE + i * SIDE / 4u], STRIDE);
+                sums[i] = coopMultiplyAdd(shares, value, sums[i]);
+            }
+        }
+        page = next_page;
+    }
+    finish_queries();
+}
+
+fn load_queries() {
+    for (var slice: u32 = 0u; slice < SLICES; slice++) {
+        if slice > 0u { workgroupBarrier(); }
+        for (var i: u32 = 0u; i < QUERIES * SLICE / 4u / THREADS; i++) {
+            let item: u32 = i * THREADS + thread;
+            let query: u32 = query_at(item / (SLICE / 4u));
+            let start: u32 = query / GROUP * WIDTH + head_start(workgroup.x, query) + slice * SLICE;
+            let quad: vec4<f32> = queries[start / 4u + item % (SLICE / 4u)];
+            let halves: vec4<f32> = vec4(saturated(quad.x), saturated(quad.y), saturated(quad.z), saturated(quad.w));
+            tiles[item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(halves);
+        }
+        workgroupBarrier();
+        for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+            own_queries[slice * FRAGMENTS + i] = coopLoadT<Left>(&tiles[first_of_subgroup() * STRIDE + i * SIDE / 4u], STRIDE);
+        }
+    }
+}
+
+fn fetch_tile(of_values: bool, page: u32, first: u32, last: u32, slice: u32) -> Eights {
+    var eights: Eights;
+    for (var i: u32 = 0u; i < LOADS; i++) {
+        let item: u32 = min(i * THREADS + thread, KEYS * SLICE / 8u - 1u);
+        let cell: u32 = cell_start(page, min(first + item / (SLICE / 8u), last), workgroup.x);
+        let at: u32 = (cell + slice * (SLICE / 8u) + item % (SLICE / 8u)) * 2u;
+        if of_values { eights[i] = array(values[at], values[at + 1u]); } else { eights[i] = array(keys[at], keys[at + 1u]); }
+    }
+    return eights;
+}
+
+fn store_tile(first_line: u32, eights: Eights) {
+    for (var i: u32 = 0u; i < LOADS; i++) {
+        let item: u32 = i * THREADS + thread;
+        if item >= KEYS * SLICE / 8u { continue; }
+        let at: u32 = (first_line + item / (SLICE / 8u)) * STRIDE + item % (SLICE / 8u) * 2u;
+        tiles[at] = eights[i][0];
+        tiles[at + 1u] = eights[i][1];
+    }
+}
+
+fn softmax(first: u32, last: u32) {
+    const QUADS: u32 = KEYS / 4u / QUERY_LANES;
+    let quad: u32 = thread % QUERY_LANES * QUADS;
+    var scores: array<vec4<f32>, QUADS>;
+    var tops: vec4<f32> = vec4(LOWEST);
+    for (var i: u32 = 0u; i < QUADS; i++) {
+        let visible: vec4<bool> = first + (quad + i) * 4u + vec4(0u, 1u, 2u, 3u) <= vec4(last);
+        scores[i] = select(vec4(LOWEST), staging[own_index() * SCORE_STRIDE + quad + i] * SCALE, visible);
+        tops = max(tops, scores[i]);
+    }
+    let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), QUERY_LANES);
+    if first == 0u { reference = top; }
+    // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
+    let behind: bool = top > reference + LAG;
+    if subgroupAny(behind) {
+        rescale(select(1.0, exp2(reference - top), behind));
+        reference = select(reference, top, behind);
+    }
+    var shares: vec4<f32>;
+    for (var i: u32 = 0u; i < QUADS; i++) {
+        let share: vec4<f32> = exp2(scores[i] - reference);
+        weights[own_index() * WEIGHT_STRIDE + quad + i] = vec4<f16>(share);
+        shares += share;
+    }
+    weight += total(shares);
+}
+
+const OWN_QUADS: u32 = SIDE / 4u / QUERY_LANES;
+
+// Shows a fragment of the sums to the lanes, and returns where this lane's part of it starts.
+fn stage(fragment: u32) -> u32 {
+    subgroupBarrier();
+    coopStoreT(sums[fragment], &staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
+    subgroupBarrier();
+    return own_index() * SCORE_STRIDE + thread % QUERY_LANES * OWN_QUADS;
+}
+
+fn rescale(factor: f32) {
+    weight *= factor;
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+        let at: u32 = stage(i);
+        for (var j: u32 = 0u; j < OWN_QUADS; j++) { staging[at + j] *= factor; }
+        subgroupBarrier();
+        sums[i] = coopLoadT<Sums>(&staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
+    }
+}
+
+fn finish_queries() {
+    let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
+    let query: u32 = query_at(own_index());
+    let start: u32 = head_start(workgroup.x, query) + workgroup.z * SLICE + thread % QUERY_LANES * OWN_QUADS * 4u;
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+        let at: u32 = stage(i);
+        if query != unclamped_query(own_index()) { continue; }
+        for (var j: u32 = 0u; j < OWN_QUADS; j++) {
+            finish(0u, query / GROUP, start + i * SIDE + j * 4u, staging[at + j] * factor, vec4(0.0));
+        }
+    }
+}

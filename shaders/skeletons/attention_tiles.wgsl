@@ -1,0 +1,171 @@
+// Attention in plain floats, a page of keys at a time, with an online softmax.
+//
+// Decoding, a workgroup takes every LANES-th split of one row's keys and leaves each split's
+// result in the workspace, to be merged. For a prompt it takes all keys, and finishes.
+//
+// For each page: four threads score each key against all QUERIES; a few lanes for each query turn
+// the scores into weights; and each thread sums a pair of dimensions of the values, which pass
+// through shared memory SLICE dimensions at a time.
+
+const_assert THREADS == 4u * PAGE;
+const SLICES: u32 = HEAD / SLICE;
+const KEY_LOADS: u32 = (HEAD / 8u + 3u) / 4u;
+const VALUE_LOADS: u32 = (SLICE / 8u + 3u) / 4u;
+const SOFTMAX_LANES: u32 = min(SUBGROUP, 16u);
+const PAIRS: u32 = SLICE / 2u;
+const QUERY_LANES: u32 = THREADS / PAIRS;
+const QUERIES_EACH: u32 = (QUERIES + QUERY_LANES - 1u) / QUERY_LANES;
+
+var<workgroup> query_tile: array<vec4<f32>, QUERIES * HEAD / 4u>;
+var<workgroup> value_tile: array<u32, PAGE * PAIRS>;
+var<workgroup> weights: array<f32, QUERIES * PAGE>;
+var<workgroup> factors: array<f32, QUERIES>;
+
+var<private> sums: array<array<vec2<f32>, QUERIES_EACH>, SLICES>;
+// In a query's softmax lanes: its highest score so far, and the sum of its weights.
+var<private> highest: f32;
+var<private> weight: f32;
+
+fn query_at(index: u32) -> u32 {
+    return min(workgroup.y * QUERIES + index, row_count() * GROUP - 1u);
+}
+
+fn row_at(index: u32) -> u32 {
+    // When decoding, QUERIES divides GROUP.
+    return query_at(select(index, 0u, DECODING)) / GROUP;
+}
+
+fn kernel() {
+    let last: u32 = position(row_at(QUERIES - 1u));
+    let table: u32 = sequence(row_at(0u)) * TABLE;
+    if workgroup.x * SPLIT > last { return; }
+    for (var i: u32 = 0u; i < (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS; i++) {
+        let item: u32 = i * THREADS + thread;
+        let index: u32 = item / (HEAD / 4u);
+        if index < QUERIES {
+            let start: u32 = row_at(index) * WIDTH + head_start(workgroup.z, query_at(index));
+            query_tile[item] = queries[start / 4u + item % (HEAD / 4u)] * SCALE;
+        }
+    }
+    for (var split: u32 = workgroup.x; split * SPLIT <= last; split += LANES) {
+        sums = array<array<vec2<f32>, QUERIES_EACH>, SLICES>();
+        highest = LOWEST;
+        weight = 0.0;
+        for (var first: u32 = split * SPLIT; first <= min(last, split * SPLIT + SPLIT - 1u); first += PAGE) {
+            attend(first, cell_start(pages[table + first / PAGE], min(first + thread / 4u, last), workgroup.z));
+        }
+        finish_split(split);
+    }
+}
+
+// `cell` is that of this thread's key.
+fn attend(first: u32, cell: u32) {
+    let part: u32 = thread % 4u;
+    var key: array<vec4<u32>, KEY_LOADS>;
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) { key[i] = keys[cell + min(4u * i + part, HEAD / 8u - 1u)]; }
+    var value: array<vec4<u32>, VALUE_LOADS> = fetch_values(cell, 0u);
+    workgroupBarrier();
+
+    var scores: array<vec4<f32>, QUERIES>;
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) {
+        if 4u * i + part >= HEAD / 8u { continue; }
+        let low: vec4<f32> = widen(key[i].x, key[i].y);
+        let high: vec4<f32> = widen(key[i].z, key[i].w);
+        for (var q: u32 = 0u; q < QUERIES; q++) {
+            let at: u32 = q * (HEAD / 4u) + (4u * i + part) * 2u;
+            scores[q] = fma(high, query_tile[at + 1u], fma(low, query_tile[at], scores[q]));
+        }
+    }
+    for (var q: u32 = 0u; q < QUERIES; q++) {
+        let score: f32 = sum_lanes(total(scores[q]), 4u);
+        if part == q % 4u { weights[q * PAGE + thread / 4u] = score; }
+    }
+    store_values(value);
+    workgroupBarrier();
+    if thread / SOFTMAX_LANES < QUERIES { softmax(thread / SOFTMAX_LANES, first); }
+
+    for (var slice: u32 = 0u; slice < SLICES; slice++) {
+        workgroupBarrier();
+        if slice > 0u {
+            store_values(value);
+            workgroupBarrier();
+        }
+        if slice + 1u < SLICES { value = fetch_values(cell, slice + 1u); }
+        if own_query(0u) < min(QUERIES, QUERY_LANES) { sum_values(slice); }
+    }
+}
+
+fn fetch_values(cell: u32, slice: u32) -> array<vec4<u32>, VALUE_LOADS> {
+    var value: array<vec4<u32>, VALUE_LOADS>;
+    for (var i: u32 = 0u; i < VALUE_LOADS; i++) {
+        value[i] = values[cell + slice * (SLICE / 8u) + min(4u * i + thread % 4u, SLICE / 8u - 1u)];
+    }
+    return value;
+}
+
+fn store_values(value: array<vec4<u32>, VALUE_LOADS>) {
+    for (var i: u32 = 0u; i < VALUE_LOADS; i++) {
+        let eight: u32 = 4u * i + thread % 4u;
+        if eight >= SLICE / 8u { continue; }
+        for (var j: u32 = 0u; j < 4u; j++) { value_tile[thread / 4u * PAIRS + eight * 4u + j] = value[i][j]; }
+    }
+}
+
+fn softmax(index: u32, first: u32) {
+    const EACH: u32 = PAGE / SOFTMAX_LANES;
+    let key: u32 = thread % SOFTMAX_LANES * EACH;
+    let last: u32 = position(row_at(index));
+    var scores: array<f32, EACH>;
+    var top: f32 = highest;
+    for (var i: u32 = 0u; i < EACH; i++) {
+        scores[i] = select(LOWEST, weights[index * PAGE + key + i], first + key + i <= last);
+        top = max(top, scores[i]);
+    }
+    top = max_lanes(top, SOFTMAX_LANES);
+    var sum: f32 = 0.0;
+    for (var i: u32 = 0u; i < EACH; i++) {
+        let share: f32 = exp2(scores[i] - top);
+        weights[index * PAGE + key + i] = share;
+        sum += share;
+    }
+    // A page that is all masked must change nothing, and exp2(0) need not be exactly one.
+    let factor: f32 = select(exp2(highest - top), 1.0, highest == top);
+    weight = fma(weight, factor, sum_lanes(sum, SOFTMAX_LANES));
+    highest = top;
+    if key == 0u { factors[index] = factor; }
+}
+
+fn own_query(i: u32) -> u32 {
+    return i * QUERY_LANES + thread / PAIRS;
+}
+
+fn sum_values(slice: u32) {
+    for (var i: u32 = 0u; i < QUERIES_EACH; i++) { sums[slice][i] *= factors[min(own_query(i), QUERIES - 1u)]; }
+    for (var first: u32 = 0u; first != PAGE; first += 16u) {
+        for (var key: u32 = 0u; key < 16u; key++) {
+            let pair: vec2<f32> = unpack2x16float(value_tile[(first + key) * PAIRS + thread % PAIRS]);
+            for (var i: u32 = 0u; i < QUERIES_EACH; i++) {
+                let share: f32 = weights[min(own_query(i), QUERIES - 1u) * PAGE + first + key];
+                sums[slice][i] = fma(pair, vec2(share), sums[slice][i]);
+            }
+        }
+    }
+}
+
+fn finish_split(split: u32) {
+    let index: u32 = thread / SOFTMAX_LANES;
+    if !DECODING { workgroupBarrier(); }
+    if index < QUERIES && thread % SOFTMAX_LANES == 0u {
+        let head: u32 = head_start(workgroup.z, query_at(index)) / HEAD;
+        if DECODING { keep_softmax(row_at(0u), split, head, vec2(highest, weight)); } else { factors[index] = weight; }
+    }
+    if !DECODING { workgroupBarrier(); }
+    for (var i: u32 = 0u; i < QUERIES_EACH; i++) {
+        let own: u32 = own_query(i);
+        if own_query(0u) >= QUERY_LANES || own >= QUERIES || query_at(own) != workgroup.y * QUERIES + own { continue; }
+        for (var slice: u32 = 0u; slice < SLICES; slice++) {
+            let col: u32 = head_start(workgroup.z, query_at(own)) + slice * SLICE + thread % PAIRS * 2u;
+            keep_pair(row_at(own), split, col, sums[slice][i] / select(factors[own], 1.0, DECODING));
+        }
+    }
+}

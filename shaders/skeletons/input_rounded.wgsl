@@ -1,0 +1,9 @@
+// A matrix-vector product's input: activations that an earlier step rounded.
+
+fn start_prologue() {}
+fn finish_prologue() {}
+
+fn accumulate(matrix: u32, words: Words, row: u32, unit: u32, sum: f32) -> f32 {
+    let at: u32 = (row * UNITS + unit) * PIECES;
+    return dot_unit(matrix, decode(matrix, words), array(input[at], input[at + 1u], input[at + 2u]), sum);
+}

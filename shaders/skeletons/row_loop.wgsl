@@ -1,0 +1,63 @@
+// One workgroup reduces a span of a row, and then visits each of its columns.
+//
+// A thread takes ROW_RUNS runs of ROW_RUN columns. If those are few it loads all their inputs at
+// the start, so that the whole loop waits for memory once.
+
+const HOLD: bool = ROW_RUNS <= 4u;
+
+var<workgroup> subtotals: array<f32, THREADS / SUBGROUP * max(REDUCTIONS, 1u)>;
+var<private> held: array<RowInputs, select(1u, ROW_RUNS, HOLD)>;
+
+fn run_start(start: u32, run: u32) -> u32 {
+    return start + (run * THREADS + thread) * ROW_RUN;
+}
+
+fn load_run(row: u32, start: u32, end: u32, run: u32) -> RowInputs {
+    return row_inputs(0u, row, min(run_start(start, run), end - ROW_RUN));
+}
+
+fn run_inputs(row: u32, start: u32, end: u32, run: u32) -> RowInputs {
+    if HOLD { return held[run]; }
+    return load_run(row, start, end, run);
+}
+
+fn combine(reduction: u32, a: f32, b: f32) -> f32 {
+    return select(a + b, max(a, b), is_max(reduction));
+}
+
+fn start_row_loop(row: u32, start: u32, end: u32) {
+    if HOLD {
+        for (var run: u32 = 0u; run < ROW_RUNS; run++) { held[run] = load_run(row, start, end, run); }
+    }
+}
+
+fn finish_row_loop(row: u32, start: u32, end: u32) {
+    var acc: RowAcc;
+    for (var n: u32 = 0u; n < REDUCTIONS; n++) {
+        var own: f32 = select(0.0, float_from_bits(0xff800000u), is_max(n));
+        for (var run: u32 = 0u; run < ROW_RUNS; run++) {
+            let col: u32 = run_start(start, run);
+            if col < end {
+                var terms: array<f32, ROW_RUN> = row_terms(n, row, col, acc, run_inputs(row, start, end, run));
+                for (var i: u32 = 0u; i < ROW_RUN; i++) { own = combine(n, own, terms[i]); }
+            }
+        }
+        if is_max(n) { own = max_lanes(own, SUBGROUP); } else { own = sum_lanes(own, SUBGROUP); }
+        let first: u32 = n * (THREADS / SUBGROUP);
+        if thread % SUBGROUP == 0u { subtotals[first + thread / SUBGROUP] = own; }
+        workgroupBarrier();
+        acc[n] = subtotals[first];
+        for (var i: u32 = 1u; i < THREADS / SUBGROUP; i++) { acc[n] = combine(n, acc[n], subtotals[first + i]); }
+    }
+
+    for (var run: u32 = 0u; run < ROW_RUNS; run++) {
+        let col: u32 = run_start(start, run);
+        if col < end {
+            let unrounded: array<f32, 8> = row_stores(0u, row, col, acc, run_inputs(row, start, end, run));
+            if row_quantizes(0u) {
+                let piece: vec4<u32> = quantize(unrounded);
+                if own_piece() < PIECES { row_piece(0u, row, col / UNIT * PIECES + own_piece(), piece); }
+            }
+        }
+    }
+}

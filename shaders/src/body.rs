@@ -1,0 +1,232 @@
+//! Expressions as WGSL statements.
+//!
+//! A body covers a *run* of neighbouring columns from `col` on, each a *lane*. Equal subexpressions
+//! get one `let`, within a lane and across lanes, and accesses that the lanes make side by side
+//! become vector accesses.
+
+use std::collections::HashMap;
+
+use whipcrack_core::expr::{BufferId, Expr, Node, Prim, Scalar, Type, Var};
+use whipcrack_core::graph::Element;
+use whipcrack_core::plan::Store;
+
+use crate::source::Source;
+
+/// How a skeleton's hooks spell `Acc(n)` in a lane.
+pub(crate) type AccName = fn(usize, usize) -> String;
+
+pub(crate) struct Body<'s, 'p> {
+    pub source: &'s mut Source<'p>,
+    run: usize,
+    acc: AccName,
+    text: String,
+    /// The name of each right-hand side so far.
+    names: HashMap<String, String>,
+    /// The spelling of each expression in each lane.
+    values: HashMap<(Expr, usize), String>,
+}
+
+impl<'s, 'p> Body<'s, 'p> {
+    /// A body for expressions of single columns, which use no `Acc`.
+    pub fn new(source: &'s mut Source<'p>) -> Self {
+        Self::with_run(source, 1, |n, _| unreachable!("acc{n} outside an epilogue"))
+    }
+
+    /// `col` is a multiple of `run`.
+    pub fn with_run(source: &'s mut Source<'p>, run: usize, acc: AccName) -> Self {
+        Self {
+            source,
+            run,
+            acc,
+            text: String::new(),
+            names: HashMap::new(),
+            values: HashMap::new(),
+        }
+    }
+
+    /// The statements, and one that returns `value`.
+    pub fn returning(self, value: &str) -> String {
+        format!("{}return {value};", self.text)
+    }
+
+    pub fn line(&mut self, statement: &str) {
+        self.text += statement;
+        self.text.push('\n');
+    }
+
+    /// Says that an expression's value is at hand already.
+    pub fn assume(&mut self, expr: &Expr, lane: usize, spelling: String) {
+        self.values.insert((expr.clone(), lane), spelling);
+    }
+
+    pub fn value(&mut self, expr: &Expr, lane: usize) -> String {
+        if let Some(known) = self.values.get(&(expr.clone(), lane)) {
+            return known.clone();
+        }
+        let ty = type_name(expr.ty());
+        let spelling = match expr.node() {
+            Node::Const(value) => literal(*value),
+            Node::Var(Var::Col) if lane > 0 => self.define(ty, format!("col + {lane}u")),
+            Node::Var(Var::Acc(n)) => (self.acc)(*n, lane),
+            Node::Var(Var::Word(n)) => format!("words[{n}]"),
+            Node::Var(var) => var.to_string(),
+            Node::Load(buffer, index) => {
+                let stored = self.load(*buffer, index, lane);
+                self.define(ty, format!("{ty}({stored})"))
+            }
+            Node::Apply(prim, args) => {
+                let args: Vec<String> = args.iter().map(|arg| self.value(arg, lane)).collect();
+                self.define(ty, apply(*prim, &args))
+            }
+        };
+        self.assume(expr, lane, spelling.clone());
+        spelling
+    }
+
+    /// The expression in every lane.
+    pub fn lanes(&mut self, expr: &Expr) -> Vec<String> {
+        (0..self.run).map(|lane| self.value(expr, lane)).collect()
+    }
+
+    pub fn store(&mut self, store: &Store) {
+        let element = self.source.plan[store.buffer].element;
+        let stored = storage_name(element);
+        let convert = |value: &String| match element {
+            Element::F16 => format!("f16(saturated({value}))"),
+            _ => format!("{stored}({value})"),
+        };
+        let values: Vec<String> = self.lanes(&store.value).iter().map(convert).collect();
+        let index = [store.row.clone(), store.col.clone()];
+        let step =
+            if is_uniform(&store.when) && self.is_vector(store.buffer, &index) { 4 } else { 1 };
+        for (lane, values) in (0..).step_by(step).zip(values.chunks(step)) {
+            let place = self.place(store.buffer, &index, lane, step);
+            let value =
+                if step == 1 { values[0].clone() } else { format!("vec4({})", values.join(", ")) };
+            let statement = match store.when.constant() {
+                Some(Scalar::Bool(true)) => format!("{place} = {value};"),
+                _ => format!("if {} {{ {place} = {value}; }}", self.value(&store.when, lane)),
+            };
+            self.line(&statement);
+        }
+    }
+
+    fn load(&mut self, buffer: BufferId, index: &[Expr; 2], lane: usize) -> String {
+        if !self.is_vector(buffer, index) {
+            return self.place(buffer, index, lane, 1);
+        }
+        let ty = format!("vec4<{}>", storage_name(self.source.plan[buffer].element));
+        let place = self.place(buffer, index, lane / 4 * 4, 4);
+        format!("{}[{}]", self.define(&ty, place), lane % 4)
+    }
+
+    /// Whether each four lanes find their elements in one aligned vector.
+    fn is_vector(&self, buffer: BufferId, [row, col]: &[Expr; 2]) -> bool {
+        let aligned =
+            self.run.is_multiple_of(4) && self.source.plan[buffer].width.is_multiple_of(4);
+        aligned && is_uniform(row) && follows_lanes(col)
+    }
+
+    /// The element, or vector of `len` elements, at an index.
+    fn place(
+        &mut self,
+        buffer: BufferId,
+        [row, col]: &[Expr; 2],
+        lane: usize,
+        len: usize,
+    ) -> String {
+        let (width, element) = (self.source.plan[buffer].width, self.source.plan[buffer].element);
+        let at = self.value(&(row * (width / len) + col / len), lane);
+        let element = storage_name(element);
+        let view = if len == 1 { element.into() } else { format!("vec{len}<{element}>") };
+        format!("{}[{at}]", self.source.view(buffer, &view))
+    }
+
+    fn define(&mut self, ty: &str, value: String) -> String {
+        let name = format!("v{}", self.names.len());
+        let defined = self.names.entry(value).or_insert_with_key(|value| {
+            self.text += &format!("let {name}: {ty} = {value};\n");
+            name
+        });
+        defined.clone()
+    }
+}
+
+/// Whether the value is the same in all lanes.
+fn is_uniform(expr: &Expr) -> bool {
+    !Expr::schedule([expr])
+        .iter()
+        .any(|node| matches!(node.node(), Node::Var(Var::Col | Var::Acc(_))))
+}
+
+/// Whether the value counts up from a multiple of four through each four lanes.
+fn follows_lanes(expr: &Expr) -> bool {
+    match expr.node() {
+        Node::Apply(Prim::Add, terms) => {
+            [0, 1].into_iter().any(|n| follows_lanes(&terms[n]) && is_whole_fours(&terms[1 - n]))
+        }
+        Node::Apply(Prim::Rem, args) => follows_lanes(&args[0]) && is_fours_constant(&args[1]),
+        _ => expr.is(Var::Col),
+    }
+}
+
+/// Whether the value is a multiple of four that each four lanes share.
+fn is_whole_fours(expr: &Expr) -> bool {
+    let shared = |expr: &Expr| match expr.node() {
+        Node::Apply(Prim::Div, args) if args[0].is(Var::Col) => is_fours_constant(&args[1]),
+        _ => is_uniform(expr),
+    };
+    match expr.node() {
+        Node::Apply(Prim::Mul, factors) => shared(&factors[0]) && is_fours_constant(&factors[1]),
+        _ => is_fours_constant(expr),
+    }
+}
+
+fn is_fours_constant(expr: &Expr) -> bool {
+    expr.constant().is_some_and(|value| value.bits().is_multiple_of(4))
+}
+
+fn type_name(ty: Type) -> &'static str {
+    match ty {
+        Type::F32 => "f32",
+        Type::U32 => "u32",
+        Type::Bool => "bool",
+    }
+}
+
+fn storage_name(element: Element) -> &'static str {
+    match element {
+        Element::Word(Type::F32) => "f32",
+        Element::Word(Type::U32 | Type::Bool) => "u32",
+        Element::F16 => "f16",
+        Element::Q8 => unreachable!("rounded activations are written in pieces"),
+    }
+}
+
+pub(crate) fn literal(value: Scalar) -> String {
+    match value {
+        Scalar::F32(x) if x.is_finite() => format!("{x:?}f"),
+        Scalar::F32(x) => format!("float_from_bits({:#x}u)", x.to_bits()),
+        Scalar::U32(x) if x > 0xffff => format!("{x:#x}u"),
+        Scalar::U32(x) => format!("{x}u"),
+        Scalar::Bool(x) => x.to_string(),
+    }
+}
+
+fn apply(prim: Prim, args: &[String]) -> String {
+    let x = &args[0];
+    match prim {
+        Prim::Neg => format!("-{x}"),
+        Prim::Min | Prim::Max | Prim::Abs | Prim::Exp | Prim::Log => {
+            format!("{prim}({})", args.join(", "))
+        }
+        // Drivers that build tanh from exp give NaN once that overflows.
+        Prim::Tanh => format!("tanh(select({x}, sign({x}) * 15.0, abs({x}) > 15.0))"),
+        Prim::Rsqrt => format!("inverseSqrt({x})"),
+        Prim::Select => format!("select({}, {}, {x})", args[2], args[1]),
+        Prim::Cast(ty) => format!("{}({x})", type_name(ty)),
+        Prim::FloatFromBits => format!("bitcast<f32>({x})"),
+        Prim::HalfFromBits => format!("unpack2x16float({x}).x"),
+        _ => format!("{x} {} {}", prim.infix().expect("the rest are operators"), args[1]),
+    }
+}

@@ -1,0 +1,167 @@
+//! What naga's SPIR-V lacks: exact arithmetic, a sound use of shared memory, and unrolling.
+
+use std::collections::{HashMap, HashSet};
+
+use rspirv::binary::Assemble;
+use rspirv::dr::{self, Instruction, Module, Operand};
+use rspirv::spirv::{
+    Decoration, GlslStd450Op, LoopControl, MemoryAccess, MemoryModel, MemorySemantics, Op, Scope,
+    StorageClass, Word,
+};
+
+/// Loops with a constant bound up to this are unrolled.
+const MOST_UNROLLED: u32 = 16;
+
+pub(crate) fn finish(words: &[u32]) -> Vec<u32> {
+    let mut module = dr::load_words(words).expect("naga writes well-formed SPIR-V");
+    forbid_contraction(&mut module);
+    strip_layouts(&mut module);
+    order_shared_memory(&mut module);
+    share_workgroup_memory(&mut module);
+    unroll_short_loops(&mut module);
+    module.assemble()
+}
+
+/// Drivers otherwise fuse and reorder float arithmetic, and differently from kernel to kernel.
+fn forbid_contraction(module: &mut Module) {
+    let arithmetic = |instruction: &&Instruction| match instruction.class.opcode {
+        Op::FAdd
+        | Op::FSub
+        | Op::FMul
+        | Op::FDiv
+        | Op::FNegate
+        | Op::VectorTimesScalar
+        | Op::Dot => true,
+        Op::ExtInst => {
+            instruction.operands[1] == Operand::LiteralExtInstInteger(GlslStd450Op::Fma as u32)
+        }
+        _ => false,
+    };
+    let results: Vec<Word> =
+        module.all_inst_iter().filter(arithmetic).filter_map(|i| i.result_id).collect();
+    module.annotations.extend(results.into_iter().map(|id| {
+        Instruction::new(
+            Op::Decorate,
+            None,
+            None,
+            vec![Operand::IdRef(id), Decoration::NoContraction.into()],
+        )
+    }));
+}
+
+/// naga lays out every array and structure, which Vulkan forbids outside buffers. Skeletons keep
+/// only arrays of unknown length in buffers, each wrapped by naga in a block.
+fn strip_layouts(module: &mut Module) {
+    let decorates = |annotation: &Instruction, decoration: Decoration| {
+        annotation.operands.contains(&decoration.into())
+    };
+    let target = |annotation: &Instruction| annotation.operands[0].unwrap_id_ref();
+    let blocks = module.annotations.iter().filter(|a| decorates(a, Decoration::Block)).map(target);
+    let unsized_arrays =
+        module.types_global_values.iter().filter(|i| i.class.opcode == Op::TypeRuntimeArray);
+    let in_buffers: HashSet<Word> =
+        blocks.chain(unsized_arrays.filter_map(|i| i.result_id)).collect();
+    module.annotations.retain(|annotation| {
+        let layout = decorates(annotation, Decoration::ArrayStride)
+            || decorates(annotation, Decoration::Offset);
+        !layout || in_buffers.contains(&target(annotation))
+    });
+}
+
+/// Skeletons use barriers for shared memory alone, which naga's subgroup barrier does not cover.
+fn order_shared_memory(module: &mut Module) {
+    let semantics = constant(
+        module,
+        (MemorySemantics::ACQUIRE_RELEASE | MemorySemantics::WORKGROUP_MEMORY).bits(),
+    );
+    for barrier in code(module).filter(|instruction| instruction.class.opcode == Op::ControlBarrier)
+    {
+        barrier.operands[2] = Operand::IdMemorySemantics(semantics);
+    }
+}
+
+/// Cooperative matrices bring in the Vulkan memory model, under which a barrier orders only
+/// accesses that are marked as shared.
+fn share_workgroup_memory(module: &mut Module) {
+    if !module.memory_model.iter().any(|model| model.operands.contains(&MemoryModel::Vulkan.into()))
+    {
+        return;
+    }
+    let scope = Operand::IdScope(constant(module, Scope::Workgroup as u32));
+    let in_workgroup = |i: &&Instruction| {
+        i.class.opcode == Op::TypePointer && i.operands[0] == StorageClass::Workgroup.into()
+    };
+    let types: HashSet<Word> =
+        module.all_inst_iter().filter(in_workgroup).filter_map(|i| i.result_id).collect();
+    let pointers =
+        module.all_inst_iter().filter(|i| i.result_type.is_some_and(|ty| types.contains(&ty)));
+    let pointers: HashSet<Word> = pointers.filter_map(|i| i.result_id).collect();
+    for access in code(module) {
+        let direction = match access.class.opcode {
+            Op::Load | Op::CooperativeMatrixLoadKHR => MemoryAccess::MAKE_POINTER_VISIBLE,
+            Op::Store | Op::CooperativeMatrixStoreKHR => MemoryAccess::MAKE_POINTER_AVAILABLE,
+            _ => continue,
+        };
+        if pointers.contains(&access.operands[0].unwrap_id_ref()) {
+            access
+                .operands
+                .extend([(direction | MemoryAccess::NON_PRIVATE_POINTER).into(), scope.clone()]);
+        }
+    }
+}
+
+/// WGSL has no way to ask for this. naga puts a loop's test in the block after its header.
+fn unroll_short_loops(module: &mut Module) {
+    let constants =
+        module.types_global_values.iter().filter_map(|i| match (i.class.opcode, &i.operands[..]) {
+            (Op::Constant, &[Operand::LiteralBit32(value)]) => Some((i.result_id?, value)),
+            _ => None,
+        });
+    let constants: HashMap<Word, u32> = constants.collect();
+    let is_short = |test: &Instruction| {
+        test.class.opcode == Op::ULessThan
+            && constants
+                .get(&test.operands[1].unwrap_id_ref())
+                .is_some_and(|&bound| bound <= MOST_UNROLLED)
+    };
+    for blocks in module.functions.iter_mut().map(|function| &mut function.blocks) {
+        for header in 1..blocks.len() {
+            let short = blocks[header].instructions.iter().any(is_short);
+            let merge = blocks[header - 1]
+                .instructions
+                .iter_mut()
+                .find(|i| i.class.opcode == Op::LoopMerge);
+            if let Some(merge) = merge.filter(|_| short) {
+                merge.operands[2] = LoopControl::UNROLL.into();
+            }
+        }
+    }
+}
+
+fn code(module: &mut Module) -> impl Iterator<Item = &mut Instruction> {
+    module
+        .functions
+        .iter_mut()
+        .flat_map(|function| &mut function.blocks)
+        .flat_map(|block| &mut block.instructions)
+}
+
+/// Adds an unsigned constant.
+fn constant(module: &mut Module, value: u32) -> Word {
+    let unsigned = [Operand::LiteralBit32(32), Operand::LiteralBit32(0)];
+    let ty = module
+        .types_global_values
+        .iter()
+        .find(|i| i.class.opcode == Op::TypeInt && i.operands == unsigned);
+    let ty = ty.and_then(|ty| ty.result_id);
+    let header = module.header.as_mut().expect("a loaded module has a header");
+    let id = header.bound;
+    header.bound += 1;
+    module.types_global_values.push(Instruction::new(
+        Op::Constant,
+        ty,
+        Some(id),
+        vec![Operand::LiteralBit32(value)],
+    ));
+    id
+}

@@ -1,0 +1,226 @@
+//! Epilogues and row loops as the functions that skeletons call.
+//!
+//! Each comes in two halves. `*_inputs` makes the loads that need none of the skeleton's results,
+//! so that a skeleton can start them early, and `*_stores` does the rest.
+
+use whipcrack_core::expr::{Expr, Node, Type, Var};
+use whipcrack_core::graph::{Element, Reduction};
+use whipcrack_core::packing::UNIT;
+use whipcrack_core::plan::{RowLoop, Store};
+
+use crate::body::{AccName, Body};
+use crate::source::{Source, skeleton};
+
+const PLACE: &str = "which: u32, row: u32, col: u32";
+
+/// Adds a hook that returns an expression of `row`, or of `row` and `col`.
+pub(crate) fn value(source: &mut Source, signature: &str, expr: &Expr) {
+    let mut body = Body::new(source);
+    let value = body.value(expr, 0);
+    let body = body.returning(&value);
+    source.function(signature, &body);
+}
+
+/// Adds the epilogue of each segment, for `run` columns at a time. Skeletons pass a vector of
+/// results, one for each column, for each operand.
+pub(crate) fn epilogues(source: &mut Source, segments: &[&[Store]], run: usize) {
+    source.alias("EpilogueAcc", "array<vec4<f32>, 2>");
+    let family = Family { name: "epilogue", run, acc: |n, lane| format!("acc[{n}][{lane}]") };
+    family.add(source, "Epilogue", "acc: EpilogueAcc", segments);
+}
+
+/// Adds the epilogues, of these widths, behind the skeletons' `finish`.
+pub(crate) fn quad_epilogues(source: &mut Source, segments: &[&[Store]], widths: &[usize]) {
+    let run = if widths.iter().all(|width| width.is_multiple_of(4)) { 4 } else { 1 };
+    source.constants(&[("EPILOGUE_RUN", run)]);
+    source.include(skeleton!("finish_quad"));
+    segment_widths(source, widths);
+    epilogues(source, segments, run);
+}
+
+/// Adds the epilogues for a skeleton whose first `rows` units of threads have one column each.
+pub(crate) fn column_epilogues(source: &mut Source, segments: &[&[Store]], rows: usize) {
+    source.constants(&[("QUANTIZED_ROWS", rows)]);
+    source.include(skeleton!("quantize"));
+    source.include(skeleton!("quantize_columns"));
+    epilogues(source, segments, 1);
+}
+
+pub(crate) fn segment_widths(source: &mut Source, widths: &[usize]) {
+    source.table("segment_width", "u32", widths.iter().enumerate());
+}
+
+/// Adds the epilogue of a selection.
+pub(crate) fn pick_epilogue(source: &mut Source, stores: &[Store]) {
+    let family =
+        Family { name: "epilogue", run: 1, acc: |_, _| unreachable!("a selection has no sums") };
+    family.add(source, "Epilogue", "pick: u32", &[stores]);
+}
+
+/// The columns that a thread of a row loop takes at a time. It depends on the span alone, as the
+/// order of the loop's sums must.
+pub(crate) fn row_run(rows: &RowLoop) -> usize {
+    if rows.span.is_multiple_of(8) { 8 } else { 1 }
+}
+
+/// Adds a row loop in which `threads` threads cover `span` columns. A prologue leaves its rounded
+/// activations in the product's `input`.
+pub(crate) fn row_loop(
+    source: &mut Source,
+    rows: &RowLoop,
+    span: usize,
+    threads: usize,
+    prologue: bool,
+) {
+    let family = Family { name: "row", run: row_run(rows), acc: |n, _| format!("acc[{n}]") };
+    let (runs, reductions) = (span.div_ceil(family.run * threads), rows.reductions.len());
+    source.constants(&[("ROW_RUN", family.run), ("ROW_RUNS", runs), ("REDUCTIONS", reductions)]);
+    source.alias("RowAcc", format!("array<f32, {}>", reductions.max(1)));
+    source.include(skeleton!("quantize"));
+    source.include(skeleton!("row_loop"));
+
+    let nothing = [(Reduction::Sum, Expr::from(0.0))];
+    let reductions = if reductions == 0 { &nothing[..] } else { &rows.reductions };
+    source.table(
+        "is_max",
+        "bool",
+        reductions.iter().map(|(kind, _)| *kind == Reduction::Max).enumerate(),
+    );
+    let terms: Vec<&Expr> = reductions.iter().map(|(_, term)| term).collect();
+    let [inputs] = &family.add_stores(source, "Row", "acc: RowAcc", &[&rows.stores], &terms)[..]
+    else {
+        unreachable!("one list of stores has one list of inputs")
+    };
+    let bodies = terms.iter().map(|term| {
+        let mut body = family.body(source, inputs);
+        let lanes = body.lanes(term).join(", ");
+        body.returning(&format!("array({lanes})"))
+    });
+    let bodies: Vec<String> = bodies.collect();
+    let signature =
+        format!("row_terms({PLACE}, acc: RowAcc, inputs: RowInputs) -> array<f32, ROW_RUN>");
+    source.cases(&signature, bodies.into_iter().enumerate());
+    match prologue {
+        true => source.function(&piece_signature("row"), "input[index] = piece;"),
+        false => family.add_pieces(source, &[&rows.stores]),
+    }
+}
+
+fn piece_signature(family: &str) -> String {
+    format!("{family}_piece(which: u32, row: u32, index: u32, piece: vec4<u32>)")
+}
+
+/// The store that a skeleton must finish itself, as it takes a unit of columns.
+pub(crate) fn quantizing<'a>(source: &Source, stores: &'a [Store]) -> Option<&'a Store> {
+    stores.iter().find(|store| source.plan[store.buffer].element == Element::Q8)
+}
+
+/// Hooks whose names start alike.
+struct Family {
+    name: &'static str,
+    run: usize,
+    acc: AccName,
+}
+
+/// Loads made early: the expression, its lane, and its place among the inputs.
+type Inputs = Vec<(Expr, usize, usize)>;
+
+impl Family {
+    fn add(&self, source: &mut Source, title: &str, results: &str, segments: &[&[Store]]) {
+        self.add_stores(source, title, results, segments, &[]);
+        self.add_pieces(source, segments);
+    }
+
+    /// Adds `*_inputs`, and `*_stores`, which returns the values that are still to be quantized.
+    fn add_stores(
+        &self,
+        source: &mut Source,
+        title: &str,
+        results: &str,
+        segments: &[&[Store]],
+        terms: &[&Expr],
+    ) -> Vec<Inputs> {
+        let (name, ty) = (self.name, format!("{title}Inputs"));
+        let (mut all_inputs, mut loaders, mut storers) = (Vec::new(), Vec::new(), Vec::new());
+        for stores in segments {
+            let exprs = stores.iter().flat_map(Store::exprs).chain(terms.iter().copied());
+            let (inputs, loader) = self.loader(source, &ty, Expr::schedule(exprs));
+            let rounded = quantizing(source, stores);
+            let mut body = self.body(source, &inputs);
+            stores
+                .iter()
+                .filter(|&store| Some(store) != rounded)
+                .for_each(|store| body.store(store));
+            let mut unrounded = rounded.map_or_else(Vec::new, |store| body.lanes(&store.value));
+            unrounded.resize(8, "0.0f".into());
+            storers.push(body.returning(&format!("array({})", unrounded.join(", "))));
+            loaders.push(loader);
+            all_inputs.push(inputs);
+        }
+        let len = all_inputs.iter().flatten().map(|&(_, _, place)| place + 1).max();
+        source.alias(&ty, format!("array<u32, {}>", len.unwrap_or(1)));
+        source.cases(&format!("{name}_inputs({PLACE}) -> {ty}"), loaders.into_iter().enumerate());
+        let signature = format!("{name}_stores({PLACE}, {results}, inputs: {ty}) -> array<f32, 8>");
+        source.cases(&signature, storers.into_iter().enumerate());
+        let quantizes: Vec<bool> =
+            segments.iter().map(|stores| quantizing(source, stores).is_some()).collect();
+        source.table(&format!("{name}_quantizes"), "bool", quantizes.into_iter().enumerate());
+        all_inputs
+    }
+
+    /// Adds `*_piece`, which stores 16 bytes of rounded activations.
+    fn add_pieces(&self, source: &mut Source, segments: &[&[Store]]) {
+        let bodies = segments.iter().map(|stores| {
+            let Some(store) = quantizing(source, stores) else { return "return;".into() };
+            let units = source.plan[store.buffer].width / UNIT;
+            format!(
+                "{}[row * {units}u * PIECES + index] = piece;\nreturn;",
+                source.view(store.buffer, "vec4<u32>")
+            )
+        });
+        let bodies: Vec<String> = bodies.collect();
+        source.cases(&piece_signature(self.name), bodies.into_iter().enumerate());
+    }
+
+    fn loader(&self, source: &mut Source, ty: &str, nodes: Vec<&Expr>) -> (Inputs, String) {
+        let is_result = |node: &&Expr| matches!(node.node(), Node::Var(Var::Acc(_) | Var::Pick));
+        let early = |expr: &&Expr| {
+            matches!(expr.node(), Node::Load(..)) && !Expr::schedule([*expr]).iter().any(is_result)
+        };
+        let mut body = Body::with_run(source, self.run, self.acc);
+        let (mut inputs, mut words): (Inputs, Vec<String>) = Default::default();
+        for load in nodes.into_iter().filter(early) {
+            for (lane, value) in body.lanes(load).into_iter().enumerate() {
+                let word = if load.ty() == Type::F32 {
+                    format!("bitcast<u32>({value})")
+                } else {
+                    format!("u32({value})")
+                };
+                let place = words.iter().position(|known| *known == word).unwrap_or_else(|| {
+                    words.push(word);
+                    words.len() - 1
+                });
+                inputs.push((load.clone(), lane, place));
+            }
+        }
+        body.line(&format!("var inputs: {ty};"));
+        words
+            .iter()
+            .enumerate()
+            .for_each(|(place, word)| body.line(&format!("inputs[{place}] = {word};")));
+        (inputs, body.returning("inputs"))
+    }
+
+    fn body<'s, 'p>(&self, source: &'s mut Source<'p>, inputs: &Inputs) -> Body<'s, 'p> {
+        let mut body = Body::with_run(source, self.run, self.acc);
+        for (load, lane, place) in inputs {
+            let spelling = match load.ty() {
+                Type::F32 => format!("bitcast<f32>(inputs[{place}])"),
+                Type::U32 => format!("inputs[{place}]"),
+                Type::Bool => format!("bool(inputs[{place}])"),
+            };
+            body.assume(load, *lane, spelling);
+        }
+        body
+    }
+}

@@ -1,0 +1,66 @@
+//! Turns the steps of a plan into Vulkan compute shaders.
+//!
+//! A shader is a hand-written WGSL skeleton (in `skeletons/`) plus the constants, bindings and
+//! hooks that are generated for its step. [`launches`] writes that text and [`compile`] turns it
+//! into SPIR-V. Neither needs a device, only a [`Target`].
+
+#![forbid(unsafe_code)]
+
+mod body;
+mod finish;
+mod hooks;
+mod kernels;
+mod source;
+mod spirv;
+mod target;
+mod weights;
+
+pub use kernels::launches;
+pub use spirv::compile;
+pub use target::Target;
+use whipcrack_core::expr::BufferId;
+
+/// One dispatch of a shader. Its only push constant is the step's row count.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The skeleton's name.
+    pub name: &'static str,
+    /// The whole shader as WGSL. Steps that differ only in their buffers have the same text.
+    pub source: String,
+    /// What to bind in set zero, in order.
+    pub bindings: Vec<Binding>,
+    /// The workgroups to launch.
+    pub grid: Grid,
+    /// The bytes of [`Binding::Workspace`] that it uses.
+    pub workspace: usize,
+}
+
+/// The memory behind a storage binding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binding {
+    /// One of the plan's buffers.
+    Buffer(BufferId),
+    /// Memory in which a step's launches pass results on. All steps share it.
+    Workspace,
+}
+
+/// A grid of workgroups whose second axis grows with the batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    x: usize,
+    items_per_row: usize,
+    items_per_group: usize,
+    z: usize,
+}
+
+impl Grid {
+    /// `x` workgroups for every `rows` rows.
+    fn by_rows(x: usize, rows: usize) -> Self {
+        Self { x, items_per_row: 1, items_per_group: rows, z: 1 }
+    }
+
+    /// The workgroup counts for a step of this many rows.
+    pub fn groups(self, rows: usize) -> [usize; 3] {
+        [self.x, (rows * self.items_per_row).div_ceil(self.items_per_group), self.z]
+    }
+}

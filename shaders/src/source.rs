@@ -1,0 +1,144 @@
+//! The text of one shader, as it is put together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+
+use whipcrack_core::expr::BufferId;
+use whipcrack_core::plan::{Plan, Step};
+
+use crate::{Binding, Grid, Launch, Target};
+
+/// The text of a skeleton.
+macro_rules! skeleton {
+    ($name:literal) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".wgsl"))
+    };
+}
+pub(crate) use skeleton;
+
+pub(crate) struct Source<'p> {
+    pub plan: &'p Plan,
+    /// The most rows that the step can have.
+    pub capacity: usize,
+    written: BTreeSet<BufferId>,
+    /// Numbered in order of first use, which makes the text the same from layer to layer.
+    bindings: Vec<Binding>,
+    /// Declarations by name. A binding may be seen as arrays of several types.
+    views: BTreeMap<String, String>,
+    directives: &'static str,
+    constants: String,
+    hooks: String,
+    skeletons: Vec<&'static str>,
+}
+
+impl<'p> Source<'p> {
+    pub fn new(plan: &'p Plan, step: &Step, target: &Target, threads: usize) -> Self {
+        let mut source = Self {
+            plan,
+            capacity: step.rows.len(plan.capacity),
+            written: step.kernel.writes(),
+            bindings: Vec::new(),
+            views: BTreeMap::new(),
+            directives: "enable f16;\n",
+            constants: String::new(),
+            hooks: String::new(),
+            skeletons: vec![skeleton!("common")],
+        };
+        source.constants(&[("THREADS", threads), ("SUBGROUP", target.subgroup)]);
+        source.constant("ONE_ROW", "bool", source.capacity == 1);
+        source
+    }
+
+    pub fn constant(&mut self, name: &str, ty: &str, value: impl Display) {
+        self.constants += &format!("const {name}: {ty} = {value};\n");
+    }
+
+    pub fn constants(&mut self, values: &[(&str, usize)]) {
+        values.iter().for_each(|(name, value)| self.constant(name, "u32", value));
+    }
+
+    pub fn alias(&mut self, name: &str, ty: impl Display) {
+        self.constants += &format!("alias {name} = {ty};\n");
+    }
+
+    /// Declares the cooperative matrices `Left`, `Right` and `Sums`.
+    pub fn matrices(&mut self, side: usize) {
+        self.directives = "enable f16;\nenable wgpu_cooperative_matrix;\n";
+        self.constants(&[("SIDE", side)]);
+        for (name, parameters) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
+            self.alias(name, format!("coop_mat{side}x{side}<{parameters}>"));
+        }
+    }
+
+    pub fn include(&mut self, skeleton: &'static str) {
+        if !self.skeletons.contains(&skeleton) {
+            self.skeletons.push(skeleton);
+        }
+    }
+
+    /// Declares a binding as an array of `element`, under the name that a skeleton uses.
+    pub fn bind(&mut self, name: &str, binding: Binding, element: &str) {
+        let number = self.number(binding);
+        let access = match binding {
+            Binding::Buffer(id) if !self.written.contains(&id) => "read",
+            _ => "read_write",
+        };
+        let declaration = format!(
+            "@group(0) @binding({number}) var<storage, {access}> {name}: array<{element}>;\n"
+        );
+        self.views.insert(name.into(), declaration);
+    }
+
+    /// The name of a buffer as an array of `element`.
+    pub fn view(&mut self, buffer: BufferId, element: &str) -> String {
+        let binding = Binding::Buffer(buffer);
+        let name = format!("b{}_{}", self.number(binding), element.replace(['<', '>'], ""));
+        self.bind(&name, binding, element);
+        name
+    }
+
+    fn number(&mut self, binding: Binding) -> usize {
+        self.bindings.iter().position(|&known| known == binding).unwrap_or_else(|| {
+            self.bindings.push(binding);
+            self.bindings.len() - 1
+        })
+    }
+
+    /// Adds a hook with this signature and these lines.
+    pub fn function(&mut self, signature: &str, body: &str) {
+        self.hooks += &format!("\nfn {signature} {{\n{}}}\n", indented(body));
+    }
+
+    /// Adds a hook that runs the case its first parameter, `which`, names. Skeletons pass a
+    /// constant, so that the driver keeps only that case. Each case must return.
+    pub fn cases(&mut self, signature: &str, cases: impl IntoIterator<Item = (usize, String)>) {
+        let mut cases: Vec<(usize, String)> = cases.into_iter().collect();
+        let (_, otherwise) = cases.pop().expect("a hook has a case");
+        cases.retain(|(_, body)| *body != otherwise);
+        let guarded =
+            cases.iter().map(|(n, body)| format!("if which == {n}u {{\n{}}}\n", indented(body)));
+        self.function(signature, &(guarded.collect::<String>() + &otherwise));
+    }
+
+    /// Adds a hook that is a table of constants.
+    pub fn table<T: Display>(
+        &mut self,
+        name: &str,
+        ty: &str,
+        values: impl IntoIterator<Item = (usize, T)>,
+    ) {
+        let cases = values.into_iter().map(|(n, value)| (n, format!("return {value};")));
+        self.cases(&format!("{name}(which: u32) -> {ty}"), cases);
+    }
+
+    pub fn launch(self, name: &'static str, grid: Grid) -> Launch {
+        let views: String = self.views.into_values().collect();
+        let parts =
+            [self.directives, &self.constants, &views, &self.skeletons.join("\n"), &self.hooks];
+        Launch { name, source: parts.join("\n"), bindings: self.bindings, grid, workspace: 0 }
+    }
+}
+
+fn indented(lines: &str) -> String {
+    lines.lines().map(|line| format!("    {line}\n")).collect()
+}

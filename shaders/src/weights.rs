@@ -1,0 +1,138 @@
+//! The hooks that read packed weights, generated from their packing and their format's decoder.
+//!
+//! `fetch` only loads and the others only compute, so that a skeleton can keep loads in flight.
+//! Matrices are numbered `2 * segment + operand`.
+
+use whipcrack_core::expr::{BufferId, Expr};
+use whipcrack_core::packing::{Decoder, Packing, Stream};
+
+use crate::body::Body;
+use crate::source::{Source, skeleton};
+
+/// Packed weights, and which of their rows a column reads.
+pub(crate) struct Matrix {
+    pub number: usize,
+    pub buffer: BufferId,
+    pub row: Expr,
+}
+
+/// Adds `fetch`, and `dequantize`, which gives floats.
+pub(crate) fn floats(source: &mut Source, matrices: &[Matrix]) {
+    fetch(source, matrices);
+    for_each(
+        source,
+        matrices,
+        "dequantize(which: u32, words: Words) -> array<vec4<f32>, 8>",
+        dequantize,
+    );
+}
+
+/// Adds `fetch`, and `decode`, which gives bytes for `dot_unit`.
+pub(crate) fn codes(source: &mut Source, matrices: &[Matrix]) {
+    fetch(source, matrices);
+    for_each(source, matrices, "decode(which: u32, words: Words) -> Codes", decode);
+    let fact = |source: &Source, test: fn(&[Expr], &[Expr]) -> bool| -> Vec<(usize, bool)> {
+        let holds = |matrix: &Matrix| match Decoder::of(source.plan[matrix.buffer].packing().format)
+        {
+            Decoder::Codes { scales, mins, .. } => (matrix.number, test(&scales, &mins)),
+            Decoder::Floats(_) => unreachable!("float weights take float activations"),
+        };
+        matrices.iter().map(holds).collect()
+    };
+    source.table("scales_halves", "bool", fact(source, |scales, _| scales.len() == 2));
+    source.table("has_minimum", "bool", fact(source, |_, mins| !mins.is_empty()));
+    source.include(skeleton!("quantize"));
+    source.include(skeleton!("integer_dot"));
+}
+
+fn for_each(
+    source: &mut Source,
+    matrices: &[Matrix],
+    signature: &str,
+    hook: impl Fn(Body, &Packing, &Matrix) -> String,
+) {
+    let plan = source.plan;
+    let case = |matrix: &Matrix| {
+        (matrix.number, hook(Body::new(source), plan[matrix.buffer].packing(), matrix))
+    };
+    let cases: Vec<(usize, String)> = matrices.iter().map(case).collect();
+    source.cases(signature, cases);
+}
+
+fn fetch(source: &mut Source, matrices: &[Matrix]) {
+    let words = |matrix: &Matrix| {
+        source.plan[matrix.buffer].packing().streams.iter().map(Stream::words).sum()
+    };
+    let most: usize = matrices.iter().map(words).max().expect("a step reads some weights");
+    source.alias("Words", format!("array<u32, {most}>"));
+    source.include(skeleton!("codes"));
+    for_each(
+        source,
+        matrices,
+        "fetch(which: u32, col: u32, unit: u32) -> Words",
+        |mut body, packing, matrix| {
+            let (tile, line) = (&matrix.row / packing.tile_rows, &matrix.row % packing.tile_rows);
+            let (tile, line) = (body.value(&tile, 0), body.value(&line, 0));
+            let mut words: Vec<String> = Vec::new();
+            for (n, stream) in packing.streams.iter().enumerate() {
+                let &Stream { bytes, units, offset } = stream;
+                let (stride, first, rows) =
+                    (packing.tile_bytes / bytes, offset / bytes, packing.tile_rows);
+                body.line(&format!("let at{n}: u32 = {tile} * {stride}u + {line} + unit / {units}u * {rows}u + {first}u;"));
+                let ty =
+                    if bytes <= 4 { "u32".into() } else { format!("vec{}<u32>", stream.words()) };
+                let view = body.source.view(matrix.buffer, &ty);
+                let record = match bytes {
+                    2 => format!("{view}[at{n} / 2u] >> (at{n} % 2u * 16u)"),
+                    _ => format!("{view}[at{n}]"),
+                };
+                body.line(&format!("let record{n}: {ty} = {record};"));
+                match stream.words() {
+                    1 => words.push(format!("record{n}")),
+                    len => words.extend((0..len).map(|word| format!("record{n}[{word}]"))),
+                }
+            }
+            words.resize(most, "0u".into());
+            body.returning(&format!("Words({})", words.join(", ")))
+        },
+    );
+}
+
+fn decode(mut body: Body, packing: &Packing, _: &Matrix) -> String {
+    let Decoder::Codes { codes, scales, mins } = Decoder::of(packing.format) else {
+        unreachable!("float weights take float activations")
+    };
+    let factors: Vec<Expr> = [&scales, &mins]
+        .into_iter()
+        .flat_map(|values| [0, 4].map(|quad| factor(values, quad)))
+        .collect();
+    let vectors = [&codes[..4], &codes[4..], &factors].map(|values| vector(&mut body, values));
+    body.returning(&format!("Codes({})", vectors.join(", ")))
+}
+
+fn dequantize(mut body: Body, packing: &Packing, _: &Matrix) -> String {
+    let quads: Vec<String> = match Decoder::of(packing.format) {
+        Decoder::Floats(values) => values.chunks(4).map(|quad| vector(&mut body, quad)).collect(),
+        Decoder::Codes { codes, scales, mins } => {
+            let signed =
+                packing.format.quantized().is_some_and(|format| format.planes[0].width == 8);
+            let quad = |(quad, code): (usize, &Expr)| {
+                let args = [code.clone(), factor(&scales, quad), factor(&mins, quad)]
+                    .map(|arg| body.value(&arg, 0));
+                format!("scale_codes({}, {signed})", args.join(", "))
+            };
+            codes.iter().enumerate().map(quad).collect()
+        }
+    };
+    body.returning(&format!("array(\n    {}\n)", quads.join(",\n    ")))
+}
+
+/// The scale, or the minimum, of the n-th four weights of a unit.
+fn factor(values: &[Expr], quad: usize) -> Expr {
+    values.get(quad * values.len() / 8).cloned().unwrap_or_else(|| 0.0.into())
+}
+
+fn vector(body: &mut Body, values: &[Expr]) -> String {
+    let values: Vec<String> = values.iter().map(|value| body.value(value, 0)).collect();
+    format!("vec4({})", values.join(", "))
+}
