@@ -19,8 +19,9 @@ pub fn allocate(bytes: usize) -> Result<MmapMut, Error> {
 /// An allocation that all threads read and write, indexed in elements of the type asked for.
 ///
 /// Every access is checked against its bounds, since indices may come from data. Nothing locks:
-/// in a verified plan no task touches an element that another task of its step writes, steps are
-/// separated by the pool's barrier, and no task keeps a slice across its own write to it.
+/// in a verified plan whose scatters get distinct ids, as they must, no task touches an element
+/// that another task of its step writes. Steps are separated by the pool's barrier, and no task
+/// keeps a slice across its own write to it.
 pub struct Region(MmapRaw);
 
 impl Region {

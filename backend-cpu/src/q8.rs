@@ -11,6 +11,7 @@ use whipcrack_core::packing::UNIT;
 
 use crate::memory::View;
 use crate::simd::math::ROUNDER;
+use crate::simd::{Floats, LANES, Simd, lanes};
 
 /// Rows in a band, but for the last; and so the rows that share each decoding of the weights.
 pub const BAND: usize = 32;
@@ -29,17 +30,17 @@ pub struct Unit {
 
 impl Unit {
     #[inline(always)]
-    pub fn quantize(values: &[f32; UNIT]) -> Self {
-        let largest = f32::from_bits(values.iter().fold(0, |max, x| x.abs().to_bits().max(max)));
+    pub fn quantize(simd: impl Simd, values: &[Floats; UNIT / LANES]) -> Self {
+        let magnitudes = values.as_flattened().iter().map(|x| x.abs().to_bits());
+        let largest = f32::from_bits(magnitudes.fold(0, u32::max));
         let (scale, inverse) = (largest / 127.0, (127.0 / largest).min(f32::MAX));
-        let mut codes = [0_i8; UNIT];
-        for (code, x) in codes.iter_mut().zip(values) {
-            *code = (x * inverse + ROUNDER).to_bits() as i8;
-        }
-        let sum = |codes: &[i8]| codes.iter().fold(0_i32, |sum, &x| sum.wrapping_add(x.into()));
-        let (low, high) = (sum(&codes[..UNIT / 2]) as f32, sum(&codes[UNIT / 2..]) as f32);
-        let offsets = [-scale * (low + high), -scale * low, -scale * high];
-        Self { codes: cast(codes), scale, offsets }
+        let round = |n: usize| simd.mul_add(values[n], [inverse; LANES], [ROUNDER; LANES]);
+        let rounded = [round(0), round(1), round(2), round(3)];
+        let whole = |n: usize| simd.add(rounded[n], [-ROUNDER; LANES]);
+        let (low, high) = (simd.add(whole(0), whole(1)), simd.add(whole(2), whole(3)));
+        let sums = simd.sum_each(lanes(|i| if i % 2 == 0 { low } else { high }));
+        let offsets = [-scale * (sums[0] + sums[1]), -scale * sums[0], -scale * sums[1]];
+        Self { codes: simd.low_bytes(cast(rounded)), scale, offsets }
     }
 }
 

@@ -178,6 +178,9 @@ impl<S: Simd> Attention<S> {
                 .get::<Halves>((cell * self.kv_heads + kv_head) * self.size, self.size)
             {
                 Some(halves) => {
+                    // The next block usually lies right after this one.
+                    let next = halves.as_ptr().wrapping_add(BLOCK * self.kv_heads * self.size);
+                    self.simd.prefetch(next.cast(), size_of_val(halves));
                     for (out, &halves) in out.iter_mut().zip(halves) {
                         *out = self.simd.widen(halves);
                     }
@@ -200,7 +203,7 @@ impl<S: Simd> Attention<S> {
     ) {
         let (simd, size) = (self.simd, query.len());
         let [sums @ .., total, peak] = partial else { unreachable!("a partial ends with two") };
-        let (mut weights, mut peaks) = ([[0.0; LANES]; BLOCK / LANES], *peak);
+        let mut weights = [[0.0; LANES]; BLOCK / LANES];
         let weights = &mut weights[..count.div_ceil(LANES)];
         for (n, scores) in weights.iter_mut().enumerate() {
             let keys: [&[Floats]; LANES] = lanes(|i| &keys[(n * LANES + i) * size..][..size]);
@@ -210,11 +213,10 @@ impl<S: Simd> Attention<S> {
                     dots[i] = simd.mul_add(query, keys[i][d], dots[i]);
                 }
             }
-            let (dots, left) =
-                (simd.mul(simd.sum_each(dots), [self.scale; LANES]), (count - n * LANES) as i32);
-            *scores = lanes(|i| if (i as i32) < left { dots[i] } else { f32::NEG_INFINITY });
-            peaks = lanes(|i| larger(peaks[i], scores[i]));
+            *scores = simd.mul(simd.sum_each(dots), [self.scale; LANES]);
         }
+        weights.as_flattened_mut()[count..].fill(f32::NEG_INFINITY);
+        let peaks = weights.iter().fold(*peak, |peaks, x| lanes(|i| larger(peaks[i], x[i])));
         let highest = fold(peaks, larger);
         if highest > peak[0] {
             let decay = [exp(peak[0] - highest); LANES];

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::cast_slice;
 use whipcrack_core::backend::Error;
 use whipcrack_core::graph::{Counts, Element};
 use whipcrack_core::packing::UNIT;
@@ -17,7 +18,7 @@ use crate::memory::View;
 use crate::pool::Pool;
 use crate::program::{Inputs, Program, Run};
 use crate::q8::{self, BAND};
-use crate::simd::{Floats, LANES, Simd};
+use crate::simd::{LANES, Simd};
 use crate::weights::Weights;
 
 /// The most columns in a strip, which keeps its sums in the cache.
@@ -44,8 +45,9 @@ struct Strip {
     cols: Range<usize>,
     /// An operand, and a tile of its weights.
     tiles: Vec<(usize, usize)>,
-    /// For each operand and then each column, its lane among those of all the tiles.
-    lanes: Vec<u16>,
+    /// For each operand and then each column, its lane among those of all the tiles; none if
+    /// that is simply one lane after another.
+    lanes: Option<Vec<u16>>,
 }
 
 impl<S: Simd> Product<S> {
@@ -97,24 +99,30 @@ impl<S: Simd> Product<S> {
         let Self { simd, input, .. } = self;
         let (Segment { weights, stores }, width) = (&self.segments[strip.segment], input.width);
         let (band, first_unit) = q8::band(input, counts, band * BAND);
-        let sums: &mut [Floats] = work.skeleton.take(strip.tiles.len() * band.len());
-        for (&(operand, tile), sums) in strip.tiles.iter().zip(sums.chunks_mut(band.len())) {
+        // Each row's sums lie side by side, tile after tile.
+        let stride = strip.tiles.len();
+        let (sums, column) =
+            work.skeleton.take((stride + 1) * band.len()).split_at_mut(stride * band.len());
+        for (n, &(operand, tile)) in strip.tiles.iter().enumerate() {
             if input.element == Element::Q8 {
                 let x = input.region.get(first_unit, band.len() * width / UNIT).expect("it fits");
-                weights[operand].dot_codes(*simd, &mut work.hooks, tile, x, sums);
+                weights[operand].dot_codes(*simd, &mut work.hooks, tile, x, column);
             } else {
                 let x = input.region.get(band.start * width, band.len() * width).expect("it fits");
-                weights[operand].dot_floats(*simd, &mut work.hooks, tile, x, sums);
+                weights[operand].dot_floats(*simd, &mut work.hooks, tile, x, column);
             }
+            column.iter().enumerate().for_each(|(row, &sum)| sums[row * stride + n] = sum);
         }
-        for row in band.start..band.end.min(rows) {
+        for (row, sums) in (band.start..rows).zip(sums.chunks(stride)) {
             let run = Run { counts, row, col: strip.cols.start, len: strip.cols.len() };
             stores.run(*simd, &mut work.hooks, run, |operand, out| {
-                let lanes =
-                    strip.lanes[operand * run.len..][..run.len].iter().map(|&n| usize::from(n));
-                for (out, lane) in out.as_flattened_mut().iter_mut().zip(lanes) {
-                    *out =
-                        sums[lane / LANES * band.len() + row - band.start][lane % LANES].to_bits();
+                let (out, sums) = (&mut out.as_flattened_mut()[..run.len], cast_slice(sums));
+                match &strip.lanes {
+                    None => out.copy_from_slice(&sums[operand * run.len..][..run.len]),
+                    Some(lanes) => {
+                        let lanes = out.iter_mut().zip(&lanes[operand * run.len..]);
+                        lanes.for_each(|(out, &lane)| *out = sums[usize::from(lane)]);
+                    }
                 }
             });
         }
@@ -146,6 +154,8 @@ impl Strip {
             (tiles.partition_point(|&tile| tile < (owner, row / LANES)) * LANES + row % LANES)
                 as u16
         };
-        Self { segment, cols, lanes: rows.iter().map(lane).collect(), tiles: tiles.to_vec() }
+        let lanes: Vec<u16> = rows.iter().map(lane).collect();
+        let in_order = lanes.iter().copied().eq(0..lanes.len() as u16);
+        Self { segment, cols, tiles: tiles.to_vec(), lanes: (!in_order).then_some(lanes) }
     }
 }

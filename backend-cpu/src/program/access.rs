@@ -51,9 +51,9 @@ pub fn store(simd: impl Simd, store: &Store, values: Values, run: Run) {
         }
         Element::Q8 => {
             let (rows, first) = q8::band(&store.view, run.counts, run.row);
-            for (unit, x) in (run.col / UNIT..).zip(cast_slice::<_, f32>(value).as_chunks().0) {
+            for (unit, x) in (run.col / UNIT..).zip(cast_slice::<_, Floats>(value).as_chunks().0) {
                 let at = first + unit * rows.len() + run.row - rows.start;
-                store.view.region.put(at, &[q8::Unit::quantize(x)]);
+                store.view.region.put(at, &[q8::Unit::quantize(simd, x)]);
             }
         }
     }

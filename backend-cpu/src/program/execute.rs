@@ -210,20 +210,22 @@ fn map<T: Pod, R: Pod>(out: &mut [Words], a: &[Words], f: impl Fn(T) -> R) {
 /// Either operand may be uniform.
 #[inline(always)]
 fn zip<T: Pod, R: Pod>(out: &mut [Words], a: &[Words], b: &[Words], f: impl Fn(T, T) -> R) {
-    let (out, a, b) = (out.as_flattened_mut(), a.as_flattened(), b.as_flattened());
-    if a.len() < out.len() {
-        let a = cast(a[0]);
-        for (out, &b) in out.iter_mut().zip(b) {
-            *out = cast(f(a, cast(b)));
+    let f = |a: Words, b: Words| lanes(|i| cast(f(cast(a[i]), cast(b[i]))));
+    match (a, b) {
+        (&[a], _) => {
+            for (out, &b) in out.iter_mut().zip(b) {
+                *out = f(a, b);
+            }
         }
-    } else if b.len() < out.len() {
-        let b = cast(b[0]);
-        for (out, &a) in out.iter_mut().zip(a) {
-            *out = cast(f(cast(a), b));
+        (_, &[b]) => {
+            for (out, &a) in out.iter_mut().zip(a) {
+                *out = f(a, b);
+            }
         }
-    } else {
-        for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-            *out = cast(f(cast(a), cast(b)));
+        _ => {
+            for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                *out = f(a, b);
+            }
         }
     }
 }

@@ -6,6 +6,8 @@ use bytemuck::cast;
 
 use super::{Floats, Halves, LANES, Simd, Words};
 
+const CACHE_LINE: usize = 64;
+
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -44,8 +46,10 @@ impl Simd for Avx2 {
     }
 
     methods! {
-        fn prefetch(address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        fn prefetch(start: *const u8, bytes: usize) {
+            for line in 0..bytes.div_ceil(CACHE_LINE) {
+                _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(line * CACHE_LINE).cast());
+            }
         }
 
         fn add(a: Floats, b: Floats) -> Floats {
@@ -74,6 +78,24 @@ impl Simd for Avx2 {
 
         fn narrow(floats: Floats) -> Halves {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)))
+        }
+
+        fn extend(halves: Halves) -> Words {
+            cast(_mm256_cvtepu16_epi32(cast(halves)))
+        }
+
+        fn float(words: Words) -> Floats {
+            cast(_mm256_cvtepi32_ps(cast(words)))
+        }
+
+        fn low_bytes(vectors: [Words; 4]) -> Words {
+            let [a, b, c, d]: [__m256i; 4] = cast(vectors);
+            let byte = _mm256_set1_epi32(0xff);
+            let first = _mm256_packus_epi32(_mm256_and_si256(a, byte), _mm256_and_si256(b, byte));
+            let last = _mm256_packus_epi32(_mm256_and_si256(c, byte), _mm256_and_si256(d, byte));
+            // Packing works within each half of a vector, which leaves the halves interleaved.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            cast(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, last), order))
         }
 
         fn insert(onto: Words, words: Words, from: usize, to: usize, mask: u32) -> Words {

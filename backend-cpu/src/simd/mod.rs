@@ -51,7 +51,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Hints that memory will soon be read. Any address will do.
     #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
+    fn prefetch(self, _start: *const u8, _bytes: usize) {}
 
     #[inline(always)]
     fn add(self, a: Floats, b: Floats) -> Floats {
@@ -83,6 +83,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn narrow(self, floats: Floats) -> Halves {
         lanes(|i| f16::from_f32_const(floats[i]).to_bits())
+    }
+
+    #[inline(always)]
+    fn extend(self, halves: Halves) -> Words {
+        lanes(|i| halves[i].into())
+    }
+
+    /// Converts integers that are below `2^31`.
+    #[inline(always)]
+    fn float(self, words: Words) -> Floats {
+        lanes(|i| words[i] as i32 as f32)
+    }
+
+    /// The lowest byte of each lane, in order.
+    #[inline(always)]
+    fn low_bytes(self, vectors: [Words; 4]) -> Words {
+        let words: [[u32; 4]; LANES] = cast(vectors);
+        lanes(|i| u32::from_le_bytes(words[i].map(|word| word as u8)))
     }
 
     /// `onto`, with the bits of `words` moved from bit `from` to bit `to` and masked.

@@ -19,9 +19,7 @@ use crate::simd::{Floats, LANES, Simd, Words, lanes};
 const STRETCH: usize = RUN / LANES;
 
 /// How many bytes ahead of the arithmetic weights are prefetched.
-const LOOKAHEAD: usize = 3072;
-
-const CACHE_LINE: usize = 64;
+const LOOKAHEAD: usize = 1536;
 
 /// A stretch of a quantized tile, and the activations that it meets.
 struct Stretch<'a> {
@@ -47,6 +45,7 @@ impl Weights {
     ) {
         let (tile, units, rows) = (self.tile(tile), self.width() / UNIT, sums.len());
         let pace = tile.len() / units;
+        let ahead = tile.as_ptr().wrapping_add(self.layout.body + LOOKAHEAD);
         sums.fill([0.0; LANES]);
         for first in (0..units).step_by(STRETCH) {
             let units = first..units.min(first + STRETCH);
@@ -59,21 +58,25 @@ impl Weights {
                     .has_mins
                     .then(|| [fields.output(self.groups), fields.output(self.groups + last)]),
                 x: &x[first * rows..units.end * rows],
-                ahead: (
-                    tile.as_ptr().wrapping_add(self.layout.body + LOOKAHEAD + first * pace),
-                    pace,
-                ),
+                ahead: (ahead.wrapping_add(first * pace), pace),
             };
-            // Common widths get a copy of the kernel in which they are constants.
-            macro_rules! specialize {
-                ($($planes:tt in $groups:literal),*) => {
-                    match (&self.layout.planes[..], self.groups) {
-                        $(($planes, $groups) => simd.enter(#[inline(always)] || stretch.add(simd, sums, &$planes, $groups)),)*
-                        (planes, groups) => simd.enter(#[inline(always)] || stretch.add(simd, sums, planes, groups)),
-                    }
+            macro_rules! add {
+                ($planes:expr, $groups:expr) => {
+                    simd.enter(
+                        #[inline(always)]
+                        || stretch.add(simd, sums, $planes, $groups),
+                    )
                 };
             }
-            specialize!([8] in 1, [4, 2] in 2, [4, 1] in 1, [4] in 1, [2, 1] in 2, [2] in 2);
+            // Common widths get a copy of the kernel in which they are constants.
+            match (&self.layout.planes[..], self.groups) {
+                ([8], 1) => add!(&[8], 1),
+                ([4, 2], 2) => add!(&[4, 2], 2),
+                ([4, 1], 1) => add!(&[4, 1], 1),
+                ([4], 1) => add!(&[4], 1),
+                ([2, 1], 2) => add!(&[2, 1], 2),
+                (planes, groups) => add!(planes, groups),
+            }
         }
     }
 
@@ -87,15 +90,13 @@ impl Weights {
         sums: &mut [Floats],
     ) {
         let (tile, width) = (self.tile(tile), self.width());
-        let pace = tile.len() / width;
+        let (ahead, pace) = (tile.as_ptr().wrapping_add(LOOKAHEAD), tile.len() / width);
         sums.fill([0.0; LANES]);
         simd.enter(
             #[inline(always)]
             || {
                 for first in (0..width).step_by(STRETCH) {
-                    for line in (0..STRETCH * pace).step_by(CACHE_LINE) {
-                        simd.prefetch(tile.as_ptr().wrapping_add(first * pace + LOOKAHEAD + line));
-                    }
+                    simd.prefetch(ahead.wrapping_add(first * pace), STRETCH * pace);
                     let weights =
                         self.fields.run(simd, scratch, tile, first..first + STRETCH).output(0);
                     let (fours, rest) = sums.as_chunks_mut::<4>();
@@ -103,14 +104,8 @@ impl Weights {
                     for (n, sums) in fours.iter_mut().enumerate() {
                         add_floats(simd, weights, rows(4 * n), width, sums);
                     }
-                    for (n, sum) in rest.iter_mut().enumerate() {
-                        add_floats(
-                            simd,
-                            weights,
-                            rows(4 * fours.len() + n),
-                            width,
-                            array::from_mut(sum),
-                        );
+                    for (row, sum) in (4 * fours.len()..).zip(rest) {
+                        add_floats(simd, weights, rows(row), width, array::from_mut(sum));
                     }
                 }
             },
@@ -238,9 +233,8 @@ impl Stretch<'_> {
         let (bits, size) = (planes.iter().sum::<usize>(), UNIT / 4 / groups);
         let (ahead, pace) = self.ahead;
         for unit in 0..self.scales[0].len() {
-            for line in 0..=bits * size_of::<Words>() / CACHE_LINE {
-                simd.prefetch(ahead.wrapping_add(unit * pace + line * CACHE_LINE));
-            }
+            // A unit's share of the fields is at most another word.
+            simd.prefetch(ahead.wrapping_add(unit * pace), (bits + 1) * size_of::<Words>());
             let codes = unpack(simd, &self.codes[unit * bits..][..bits], planes);
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);

@@ -13,7 +13,7 @@ use super::Layout;
 use super::layout::Strand;
 use crate::memory::Scratch;
 use crate::program::{Inputs, Program, Run, Values, Views};
-use crate::simd::{Halves, LANES, Simd, Words, lanes};
+use crate::simd::{Halves, LANES, Simd, Words};
 
 pub struct Fields {
     program: Program,
@@ -64,7 +64,7 @@ impl Fields {
             |input, out| {
                 let (strand, reading) = &self.inputs[input];
                 let cut = |halves: Halves, shift: usize, mask: u32| {
-                    lanes(|i| u32::from(halves[i]) >> (shift % 16) & mask & 0xffff)
+                    simd.insert([0; LANES], simd.extend(halves), shift % 16, 0, mask)
                 };
                 match *reading {
                     Reading::Word => read(strand, tile, units.start, out, |words| words),
@@ -73,8 +73,7 @@ impl Fields {
                         read(strand, tile, units.start, out, |x| cut(x, shift, mask))
                     }
                     Reading::Float(shift, mask) => read(strand, tile, units.start, out, |x| {
-                        let integers = cut(x, shift, mask);
-                        lanes(|i| (integers[i] as i32 as f32).to_bits())
+                        cast(simd.float(cut(x, shift, mask)))
                     }),
                 }
             },
