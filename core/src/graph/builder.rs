@@ -68,6 +68,11 @@ impl Builder {
         self.push(Op::Constant(tensor.clone()))
     }
 
+    /// The first mistake so far, if there is one.
+    pub fn check(&self) -> Result<(), Error> {
+        self.0.borrow().as_ref().map(drop).map_err(Error::clone)
+    }
+
     /// The graph, or the first mistake in it. See [`Graph::result`].
     pub fn finish(&self, result: Option<Value<'_>>) -> Result<Graph, Error> {
         let mut graph = self.0.replace(Ok(Graph::default()))?;

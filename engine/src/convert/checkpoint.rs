@@ -13,8 +13,8 @@ use whipcrack_core::safetensors;
 use whipcrack_core::tensor::Tensor;
 
 use super::config::Config;
-use super::family::{self, Family};
 use super::{Error, Weight, vocabulary};
+use crate::models::{self, Family};
 
 /// The folder that describes a checkpoint.
 #[derive(Clone, Copy)]
@@ -56,8 +56,8 @@ fn family(config: &Value) -> Result<&'static Family, Error> {
         return Err(Error::Unsupported("a checkpoint that is already quantized".into()));
     }
     let class = config["architectures"][0].as_str().unwrap_or("an unnamed architecture");
-    family::ALL.iter().find(|family| family.class == class).ok_or_else(|| {
-        let known = Vec::from_iter(family::ALL.iter().map(|family| family.class)).join(", ");
+    models::ALL.iter().copied().find(|family| family.class == class).ok_or_else(|| {
+        let known = Vec::from_iter(models::ALL.iter().map(|family| family.class)).join(", ");
         Error::Unsupported(format!("{class}, only {known}"))
     })
 }

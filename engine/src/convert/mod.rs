@@ -6,7 +6,6 @@
 mod checkpoint;
 mod config;
 mod error;
-mod family;
 mod file_type;
 mod vocabulary;
 mod weight;

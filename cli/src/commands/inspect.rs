@@ -1,0 +1,83 @@
+//! `whip inspect`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+use whipcrack_core::gguf::Gguf;
+use whipcrack_engine::{Blueprint, Model};
+
+use crate::args::Setup;
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// List every tensor
+    #[arg(long)]
+    tensors: bool,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+impl Inspect {
+    pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        let path = self.setup.source.path()?;
+        let gguf = Gguf::open(&path)?;
+        writeln!(out, "{}: GGUF version {}\n", path.display(), gguf.version)?;
+        for (key, value) in gguf.metadata.iter() {
+            writeln!(out, "{} = {value}", key.escape_debug())?;
+        }
+        writeln!(out)?;
+        let mut formats: BTreeMap<&str, [usize; 3]> = BTreeMap::new();
+        for tensor in gguf.tensors() {
+            if self.tensors {
+                writeln!(
+                    out,
+                    "{:<40} {:<6} {:?}",
+                    tensor.name.escape_debug().to_string(),
+                    tensor.format.name,
+                    tensor.shape
+                )?;
+            }
+            let [count, weights, bytes] = formats.entry(tensor.format.name).or_default();
+            *count += 1;
+            *weights += tensor.rows() * tensor.width();
+            *bytes += tensor.data.len();
+        }
+        for (name, [count, weights, bytes]) in formats {
+            writeln!(
+                out,
+                "{name:<6} {count:>5} tensors {:>10.2}M weights {:>12}",
+                weights as f64 / 1e6,
+                size(bytes)
+            )?;
+        }
+
+        let planned = Model::open(&path)
+            .and_then(|model| Blueprint::new(&model, &self.setup.options(&model)));
+        match planned {
+            Ok(blueprint) => {
+                let needs = blueprint.footprint();
+                writeln!(
+                    out,
+                    "\nOn {}\nwith a context of {} it needs {}:",
+                    blueprint.device(),
+                    blueprint.context(),
+                    size(needs.total)
+                )?;
+                writeln!(
+                    out,
+                    "{} of weights, {} of KV cache and the rest to work in",
+                    size(needs.weights),
+                    size(needs.cache)
+                )?;
+            }
+            Err(error) => writeln!(out, "\nIt cannot run: {error}")?,
+        }
+        Ok(())
+    }
+}
+
+fn size(bytes: usize) -> String {
+    HumanBytes(bytes as u64).to_string()
+}

@@ -1,0 +1,57 @@
+//! The subcommands, one to a file.
+
+mod bench;
+mod conform;
+mod convert;
+mod devices;
+mod inspect;
+mod logits;
+mod perplexity;
+mod plan;
+mod run;
+mod tokenize;
+
+use std::io::Write;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Answer one prompt
+    Run(run::Run),
+    /// Write a GGUF file from safetensors or from another GGUF file
+    Convert(convert::Convert),
+    /// Print the token ids of a text as a JSON array
+    Tokenize(tokenize::Tokenize),
+    /// Save the logits of every token as a NumPy array
+    Logits(logits::Logits),
+    /// Measure perplexity on a text
+    Perplexity(perplexity::Perplexity),
+    /// Show what a file holds and needs
+    Inspect(inspect::Inspect),
+    /// List this machine's devices
+    Devices(devices::Devices),
+    /// Print a stage of compilation
+    Plan(plan::Plan),
+    /// Check every backend present against the reference
+    Conform(conform::Conform),
+    /// Measure speed
+    Bench(bench::Bench),
+}
+
+impl Command {
+    pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(out),
+            Self::Convert(command) => command.run(),
+            Self::Tokenize(command) => command.run(out),
+            Self::Logits(command) => command.run(),
+            Self::Perplexity(command) => command.run(out),
+            Self::Inspect(command) => command.run(out),
+            Self::Devices(command) => command.run(out),
+            Self::Plan(command) => command.run(out),
+            Self::Conform(command) => command.run(out),
+            Self::Bench(command) => command.run(out),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! `whip tokenize`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use whipcrack_core::gguf::Gguf;
+use whipcrack_engine::Tokenizer;
+
+use crate::args::{Source, Text};
+
+#[derive(clap::Args)]
+pub struct Tokenize {
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    text: Text,
+}
+
+impl Tokenize {
+    /// Only the vocabulary is read, so any family will do, with or without its weights.
+    pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        let text = self.text.read()?;
+        let tokenizer = Tokenizer::from_metadata(&Gguf::open(&self.source.path()?)?.metadata)?;
+        Ok(writeln!(out, "{:?}", tokenizer.encode(&text))?)
+    }
+}

@@ -1,0 +1,79 @@
+//! Cases for every weight format, and for what is fused into products.
+
+use whipcrack_core::formats::{self, F16, F32, Format, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use whipcrack_core::graph::Pairing;
+
+use super::Case;
+use super::graphs::{BYTES, Batch, Bench, EXACT, HALVES};
+
+pub(super) fn cases() -> Vec<Case> {
+    let batches = [Batch::decode(1), Batch::decode(3), Batch::prompt(33)];
+    let mut cases = Vec::new();
+    for &format in formats::ALL {
+        let name = |what: &str| format!("format/{} {what}", format.name);
+        // A real width that is no multiple of 256, where the format allows one.
+        let width = if format.block > 32 { 768 } else { 608 };
+        cases.push(Batch::prompt(5).case(&name("gather"), EXACT, move |b| {
+            b.output(b.weights(format, &[21, width]).gather(b.ids(|row| 7 * row)));
+        }));
+        let limit = if format.quantized().is_some() { BYTES } else { HALVES };
+        cases.extend(batches.map(|batch| {
+            batch.case(&name("product"), limit, move |b| {
+                b.output(b.input(&[width]).linear(b.weights(format, &[77, width])))
+            })
+        }));
+    }
+    for batch in [Batch::decode(1), Batch::decode(11), Batch::prompt(150)] {
+        cases.extend([
+            batch.case("product/33x256 by 256x17", BYTES, |b| {
+                b.output(b.input(&[256]).linear(b.weights(&Q4_K, &[17, 256])))
+            }),
+            batch.case("product/sums past the range of halves", HALVES, |b| {
+                for format in [&F16, &Q8_0] {
+                    b.output(b.filled(&[4096], |_| 20.0).linear(b.uniform(
+                        format,
+                        &[8, 4096],
+                        1.0,
+                    )));
+                }
+            }),
+            batch.case("product/long rows", BYTES, |b| {
+                b.output(b.input(&[14336]).rms_norm(1e-6).linear(b.weights(&Q4_0, &[24, 14336])));
+            }),
+            batch.case("product/many columns", BYTES, |b| {
+                b.output(b.input(&[64]).linear(b.weights(&Q5_0, &[13000, 64])))
+            }),
+            batch.case("fusion/siblings, bias and rope", BYTES, projections),
+            batch.case("fusion/glu and residual", 1.5 * BYTES, |b| feed_forward(b, &Q4_K, &Q6_K)),
+            batch.case("fusion/glu of floats and codes", 1.5 * BYTES, |b| {
+                feed_forward(b, &F16, &Q8_0)
+            }),
+        ]);
+        let small = Batch { buffer_bytes: Some(batch.rows.max(64) * 2100), ..batch };
+        cases.push(small.case("fusion/shards", BYTES, |b| {
+            let table = b.weights(&Q8_0, &[500, 512]);
+            b.output(table.gather(b.ids(|row| (499 + 131 * row) % 500)).linear(table));
+            b.output(b.input(&[512]).linear(b.weights(&F32, &[500, 512])));
+        }));
+    }
+    cases
+}
+
+fn projections(b: &Bench) {
+    let (x, turns) = (b.input(&[256]).rms_norm(1e-6) * b.weights(&F32, &[256]), b.input(&[48]));
+    let project = |format: &'static Format, heads: usize| {
+        (x.linear(b.weights(format, &[heads * 48, 256])) + b.weights(&F32, &[heads * 48]))
+            .reshape_rows(&[heads, 48])
+    };
+    b.output(project(&Q4_K, 3).rope(turns, Pairing::Halves));
+    b.output(project(&Q5_0, 1).rope(turns, Pairing::Adjacent));
+    b.output(project(&Q6_K, 1));
+}
+
+fn feed_forward(b: &Bench, gate: &'static Format, up: &'static Format) {
+    let x = b.input(&[256]);
+    let normed = x.rms_norm(1e-6);
+    let gated = normed.linear(b.weights(gate, &[160, 256])).silu()
+        * normed.linear(b.weights(up, &[160, 256]));
+    b.output(x * 0.125 + gated.linear(b.weights(&Q5_0, &[256, 160])));
+}

@@ -1,0 +1,42 @@
+//! Model families, one to a file. A family knows no backend and no weight format.
+
+mod llama;
+mod qwen2;
+
+use whipcrack_core::graph::Value;
+
+use crate::Error;
+use crate::forward::Forward;
+
+/// Every supported family.
+pub(crate) static ALL: &[&Family] = &[&llama::LLAMA, &qwen2::QWEN2];
+
+/// A family's equations, and how its Hugging Face checkpoints correspond to its GGUF files.
+pub(crate) struct Family {
+    /// The value of `general.architecture`.
+    pub architecture: &'static str,
+    /// The logits of a batch's output rows.
+    pub forward: for<'g> fn(&Forward<'g>) -> Result<Value<'g>, Error>,
+    /// The name under `architectures` in `config.json`.
+    pub class: &'static str,
+    /// The modules of a layer: each one's name in a checkpoint, and in GGUF.
+    pub layer: &'static [(&'static str, &'static str)],
+    /// The modules whose outputs RoPE rotates in neighbouring pairs in GGUF. A checkpoint pairs
+    /// the two halves of each head instead, so these are interleaved.
+    pub interleaved: &'static [&'static str],
+}
+
+pub(crate) fn find(architecture: &str) -> Result<&'static Family, Error> {
+    ALL.iter().copied().find(|family| family.architecture == architecture).ok_or_else(|| {
+        Error::Unsupported(match architecture {
+            "clip" => {
+                "this is a vision projector (mmproj); pass the language model that goes with it"
+                    .into()
+            }
+            _ => {
+                let known = Vec::from_iter(ALL.iter().map(|family| family.architecture)).join(", ");
+                format!("the model family {architecture:?} is not supported; use one of {known}")
+            }
+        })
+    })
+}

@@ -1,0 +1,14 @@
+//! Qwen2 and Qwen2.5: Llama's equations, with RoPE pairing the two halves of each head. The biases
+//! of its query, key and value projections apply because the file has them.
+
+use whipcrack_core::graph::Pairing;
+
+use super::{Family, llama};
+
+pub(super) static QWEN2: Family = Family {
+    architecture: "qwen2",
+    forward: |model| llama::forward(model, Pairing::Halves),
+    class: "Qwen2ForCausalLM",
+    layer: llama::LAYER,
+    interleaved: &[],
+};
