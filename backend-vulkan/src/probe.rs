@@ -94,6 +94,7 @@ impl Probe<'_> {
                 .min(limits.max_compute_shared_memory_size as usize),
             integer_dot: enabled("integer-dot"),
             matrix_side: self.matrix_side(subgroup).filter(|_| enabled("cooperative-matrix")),
+            unrolls: properties.device_type != vk::PhysicalDeviceType::CPU,
             processors: self.processors(),
             buffer_bytes: binding as usize,
             bindings: limits.max_per_stage_descriptor_storage_buffers.min(32) as usize,

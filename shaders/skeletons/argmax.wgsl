@@ -19,13 +19,13 @@ fn better(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
 }
 
 fn kernel() {
-    let row: u32 = workgroup.y;
+    let row: u32 = group_id.y;
     var best: vec2<u32>;
     if PICKING {
         best = workspace[row * PARTS + min(thread, PARTS - 1u)];
     } else {
         for (var i: u32 = 0u; i < (WIDTH + PARTS * THREADS - 1u) / (PARTS * THREADS); i++) {
-            let col: u32 = min((i * PARTS + workgroup.x) * THREADS + thread, WIDTH - 1u);
+            let col: u32 = min((i * PARTS + group_id.x) * THREADS + thread, WIDTH - 1u);
             best = better(best, candidate(value(row, col), col));
         }
     }
@@ -39,6 +39,6 @@ fn kernel() {
         let pick: u32 = select(best.y, NO_PICK, best.x == NOT_FINITE);
         epilogue_stores(0u, row, 0u, pick, epilogue_inputs(0u, row, 0u));
     } else {
-        workspace[row * PARTS + workgroup.x] = best;
+        workspace[row * PARTS + group_id.x] = best;
     }
 }

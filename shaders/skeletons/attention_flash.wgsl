@@ -35,7 +35,7 @@ var<private> weight: f32;
 
 // Late queries have the most keys, so their workgroups start first.
 fn unclamped_query(index: u32) -> u32 {
-    return ((row_count() * GROUP - 1u) / QUERIES - workgroup.y) * QUERIES + index;
+    return ((row_count() * GROUP - 1u) / QUERIES - group_id.y) * QUERIES + index;
 }
 
 fn query_at(index: u32) -> u32 {
@@ -56,7 +56,7 @@ fn kernel() {
     let table: u32 = sequence(0u) * TABLE;
     var page: u32 = pages[table];
     var next_keys: Eights = fetch_tile(false, page, 0u, last, 0u);
-    var next_values: Eights = fetch_tile(true, page, 0u, last, workgroup.z);
+    var next_values: Eights = fetch_tile(true, page, 0u, last, group_id.z);
     load_queries();
 
     for (var first: u32 = 0u; first <= last; first += KEYS) {
@@ -73,7 +73,7 @@ fn kernel() {
                 next_keys = fetch_tile(false, page, first, last, slice + 1u);
             } else {
                 next_keys = fetch_tile(false, next_page, next, last, 0u);
-                next_values = fetch_tile(true, next_page, next, last, workgroup.z);
+                next_values = fetch_tile(true, next_page, next, last, group_id.z);
             }
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
                 for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
@@ -106,7 +106,7 @@ fn load_queries() {
         for (var i: u32 = 0u; i < QUERIES * SLICE / 4u / THREADS; i++) {
             let item: u32 = i * THREADS + thread;
             let query: u32 = query_at(item / (SLICE / 4u));
-            let start: u32 = query / GROUP * WIDTH + head_start(workgroup.x, query) + slice * SLICE;
+            let start: u32 = query / GROUP * WIDTH + head_start(group_id.x, query) + slice * SLICE;
             let quad: vec4<f32> = queries[start / 4u + item % (SLICE / 4u)];
             let halves: vec4<f32> = vec4(saturated(quad.x), saturated(quad.y), saturated(quad.z), saturated(quad.w));
             tiles[item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(halves);
@@ -122,7 +122,7 @@ fn fetch_tile(of_values: bool, page: u32, first: u32, last: u32, slice: u32) -> 
     var eights: Eights;
     for (var i: u32 = 0u; i < LOADS; i++) {
         let item: u32 = min(i * THREADS + thread, KEYS * SLICE / 8u - 1u);
-        let cell: u32 = cell_start(page, min(first + item / (SLICE / 8u), last), workgroup.x);
+        let cell: u32 = cell_start(page, min(first + item / (SLICE / 8u), last), group_id.x);
         let at: u32 = (cell + slice * (SLICE / 8u) + item % (SLICE / 8u)) * 2u;
         if of_values { eights[i] = array(values[at], values[at + 1u]); } else { eights[i] = array(keys[at], keys[at + 1u]); }
     }
@@ -189,7 +189,7 @@ fn rescale(factor: f32) {
 fn finish_queries() {
     let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
     let query: u32 = query_at(own_index());
-    let start: u32 = head_start(workgroup.x, query) + workgroup.z * SLICE + thread % QUERY_LANES * OWN_QUADS * 4u;
+    let start: u32 = head_start(group_id.x, query) + group_id.z * SLICE + thread % QUERY_LANES * OWN_QUADS * 4u;
     for (var i: u32 = 0u; i < FRAGMENTS; i++) {
         let at: u32 = stage(i);
         if query != unclamped_query(own_index()) { continue; }

@@ -19,9 +19,9 @@ fn load_split(row: u32, split: u32, col: u32) -> vec4<f32> {
 }
 
 fn kernel() {
-    let row: u32 = workgroup.y;
+    let row: u32 = group_id.y;
     let lane: u32 = thread / (UNIT / 2u);
-    let pair: u32 = min(workgroup.x * UNIT + thread % (UNIT / 2u) * 2u, WIDTH - 2u);
+    let pair: u32 = min(group_id.x * UNIT + thread % (UNIT / 2u) * 2u, WIDTH - 2u);
     // The first load does not wait to learn whether its split exists.
     var part: vec4<f32> = load_split(row, lane, pair);
     let splits: u32 = position(row) / SPLIT + 1u;
@@ -35,7 +35,7 @@ fn kernel() {
     lane_sums[thread] = part;
     workgroupBarrier();
 
-    let col: u32 = workgroup.x * UNIT + thread;
+    let col: u32 = group_id.x * UNIT + thread;
     var unrounded: f32;
     if thread < UNIT && col < WIDTH {
         part = lane_sums[thread / 2u];
@@ -45,5 +45,5 @@ fn kernel() {
         let output: f32 = select(part.x, part.y, thread % 2u == 1u) / part.z;
         unrounded = epilogue_stores(0u, row, col, array(vec4(output), vec4(0.0)), epilogue_inputs(0u, row, col))[0];
     }
-    if epilogue_quantizes(0u) { quantize_columns(0u, row, workgroup.x, unrounded); }
+    if epilogue_quantizes(0u) { quantize_columns(0u, row, group_id.x, unrounded); }
 }

@@ -27,7 +27,7 @@ var<private> highest: f32;
 var<private> weight: f32;
 
 fn query_at(index: u32) -> u32 {
-    return min(workgroup.y * QUERIES + index, row_count() * GROUP - 1u);
+    return min(group_id.y * QUERIES + index, row_count() * GROUP - 1u);
 }
 
 fn row_at(index: u32) -> u32 {
@@ -38,21 +38,21 @@ fn row_at(index: u32) -> u32 {
 fn kernel() {
     let last: u32 = position(row_at(QUERIES - 1u));
     let table: u32 = sequence(row_at(0u)) * TABLE;
-    if workgroup.x * SPLIT > last { return; }
+    if group_id.x * SPLIT > last { return; }
     for (var i: u32 = 0u; i < (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS; i++) {
         let item: u32 = i * THREADS + thread;
         let index: u32 = item / (HEAD / 4u);
         if index < QUERIES {
-            let start: u32 = row_at(index) * WIDTH + head_start(workgroup.z, query_at(index));
+            let start: u32 = row_at(index) * WIDTH + head_start(group_id.z, query_at(index));
             query_tile[item] = queries[start / 4u + item % (HEAD / 4u)] * SCALE;
         }
     }
-    for (var split: u32 = workgroup.x; split * SPLIT <= last; split += LANES) {
+    for (var split: u32 = group_id.x; split * SPLIT <= last; split += LANES) {
         sums = array<array<vec2<f32>, QUERIES_EACH>, SLICES>();
         highest = LOWEST;
         weight = 0.0;
         for (var first: u32 = split * SPLIT; first <= min(last, split * SPLIT + SPLIT - 1u); first += PAGE) {
-            attend(first, cell_start(pages[table + first / PAGE], min(first + thread / 4u, last), workgroup.z));
+            attend(first, cell_start(pages[table + first / PAGE], min(first + thread / 4u, last), group_id.z));
         }
         finish_split(split);
     }
@@ -156,15 +156,15 @@ fn finish_split(split: u32) {
     let index: u32 = thread / SOFTMAX_LANES;
     if !DECODING { workgroupBarrier(); }
     if index < QUERIES && thread % SOFTMAX_LANES == 0u {
-        let head: u32 = head_start(workgroup.z, query_at(index)) / HEAD;
+        let head: u32 = head_start(group_id.z, query_at(index)) / HEAD;
         if DECODING { keep_softmax(row_at(0u), split, head, vec2(highest, weight)); } else { factors[index] = weight; }
     }
     if !DECODING { workgroupBarrier(); }
     for (var i: u32 = 0u; i < QUERIES_EACH; i++) {
         let own: u32 = own_query(i);
-        if own_query(0u) >= QUERY_LANES || own >= QUERIES || query_at(own) != workgroup.y * QUERIES + own { continue; }
+        if own_query(0u) >= QUERY_LANES || own >= QUERIES || query_at(own) != group_id.y * QUERIES + own { continue; }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
-            let col: u32 = head_start(workgroup.z, query_at(own)) + slice * SLICE + thread % PAIRS * 2u;
+            let col: u32 = head_start(group_id.z, query_at(own)) + slice * SLICE + thread % PAIRS * 2u;
             keep_pair(row_at(own), split, col, sums[slice][i] / select(factors[own], 1.0, DECODING));
         }
     }

@@ -9,7 +9,7 @@
 
 var<immediate> batch_rows: u32;
 var<private> thread: u32;
-var<private> workgroup: vec3<u32>;
+var<private> group_id: vec3<u32>;
 
 const UNIT: u32 = 32u;
 const LOWEST: f32 = -3.0e38f;
@@ -22,7 +22,7 @@ fn main(
 ) {
     // Only an index made this way is sure to put neighbours in one subgroup.
     thread = (subgroup * SUBGROUP + lane) % THREADS;
-    workgroup = id;
+    group_id = id;
     kernel();
 }
 

@@ -33,7 +33,7 @@ fn store_tiles(segment: u32, words: Words, first_row: u32, first_unit: u32) {
 }
 
 fn run(segment: u32, block: u32) {
-    let first_row: u32 = workgroup.y * TOKENS;
+    let first_row: u32 = group_id.y * TOKENS;
     let top: u32 = thread / 16u * TOKENS_EACH;
 
     var sums: array<array<f32, LINES_EACH>, TOKENS_EACH>;

@@ -68,7 +68,7 @@ fn store_unit(at: u32, weights: array<vec4<f32>, 8>) {
 }
 
 fn run(segment: u32, block: u32) {
-    let first_row: u32 = workgroup.y * TOKENS;
+    let first_row: u32 = group_id.y * TOKENS;
     let top: u32 = thread / SUBGROUP / ACROSS * FRAGMENTS_DOWN * SIDE;
     let left: u32 = thread / SUBGROUP % ACROSS * FRAGMENTS_ACROSS * SIDE;
 

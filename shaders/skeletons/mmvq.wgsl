@@ -14,7 +14,7 @@ const ROUNDS: u32 = (UNITS + STRIPES * DEPTH - 1u) / (STRIPES * DEPTH);
 var<workgroup> stripe_sums: array<f32, BATCH * OPERANDS * THREADS>;
 
 fn run(segment: u32, block: u32) {
-    let first_row: u32 = workgroup.y * BATCH;
+    let first_row: u32 = group_id.y * BATCH;
     let last_row: u32 = row_count() - 1u;
     let stripe: u32 = thread / COLUMNS;
     let own_col: u32 = block * COLUMNS + thread % COLUMNS;

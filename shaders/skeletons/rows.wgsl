@@ -1,8 +1,8 @@
 // A row loop as a step of its own. Workgroups are numbered by span, then by row.
 
 fn kernel() {
-    let start: u32 = workgroup.x * SPAN;
+    let start: u32 = group_id.x * SPAN;
     let end: u32 = min(start + SPAN, WIDTH);
-    start_row_loop(workgroup.y, start, end);
-    finish_row_loop(workgroup.y, start, end);
+    start_row_loop(group_id.y, start, end);
+    finish_row_loop(group_id.y, start, end);
 }

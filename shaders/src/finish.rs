@@ -12,13 +12,17 @@ use rspirv::spirv::{
 /// Loops with a constant bound up to this are unrolled.
 const MOST_UNROLLED: u32 = 16;
 
-pub(crate) fn finish(words: &[u32]) -> Vec<u32> {
+pub(crate) fn finish(words: &[u32], unroll: bool) -> Vec<u32> {
     let mut module = dr::load_words(words).expect("naga writes well-formed SPIR-V");
     forbid_contraction(&mut module);
     strip_layouts(&mut module);
+    merge_array_types(&mut module);
     order_shared_memory(&mut module);
     share_workgroup_memory(&mut module);
-    unroll_short_loops(&mut module);
+    mark_short_loops(
+        &mut module,
+        if unroll { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL },
+    );
     module.assemble()
 }
 
@@ -68,6 +72,32 @@ fn strip_layouts(module: &mut Module) {
     });
 }
 
+/// naga gives an array type and its alias separate ids, and then mixes values of the two.
+fn merge_array_types(module: &mut Module) {
+    let mut same: HashMap<Word, Word> = HashMap::new();
+    let rename = |instruction: &mut Instruction, same: &HashMap<Word, Word>| {
+        let operands = instruction.operands.iter_mut().filter_map(Operand::id_ref_any_mut);
+        operands
+            .chain(&mut instruction.result_type)
+            .for_each(|id| *id = same.get(id).copied().unwrap_or(*id));
+    };
+    let mut kept: Vec<Instruction> = Vec::new();
+    for mut global in std::mem::take(&mut module.types_global_values) {
+        rename(&mut global, &same);
+        let derived =
+            matches!(global.class.opcode, Op::TypeArray | Op::TypePointer | Op::TypeFunction);
+        let twin = |known: &&Instruction| {
+            known.class.opcode == global.class.opcode && known.operands == global.operands
+        };
+        match derived.then(|| kept.iter().find(twin)).flatten() {
+            Some(twin) => same.extend(global.result_id.zip(twin.result_id)),
+            None => kept.push(global),
+        }
+    }
+    module.types_global_values = kept;
+    module.all_inst_iter_mut().for_each(|instruction| rename(instruction, &same));
+}
+
 /// Skeletons use barriers for shared memory alone, which naga's subgroup barrier does not cover.
 fn order_shared_memory(module: &mut Module) {
     let semantics = constant(
@@ -110,8 +140,8 @@ fn share_workgroup_memory(module: &mut Module) {
     }
 }
 
-/// WGSL has no way to ask for this. naga puts a loop's test in the block after its header.
-fn unroll_short_loops(module: &mut Module) {
+/// WGSL has no way to ask for unrolling. naga puts a loop's test in the block after its header.
+fn mark_short_loops(module: &mut Module, control: LoopControl) {
     let constants =
         module.types_global_values.iter().filter_map(|i| match (i.class.opcode, &i.operands[..]) {
             (Op::Constant, &[Operand::LiteralBit32(value)]) => Some((i.result_id?, value)),
@@ -132,7 +162,7 @@ fn unroll_short_loops(module: &mut Module) {
                 .iter_mut()
                 .find(|i| i.class.opcode == Op::LoopMerge);
             if let Some(merge) = merge.filter(|_| short) {
-                merge.operands[2] = LoopControl::UNROLL.into();
+                merge.operands[2] = control.into();
             }
         }
     }

@@ -24,11 +24,12 @@ pub fn compile(source: &str, target: &Target) -> Result<Vec<u32>, Error> {
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,
         emit_int_div_checks: false,
+        use_storage_input_output_16: false,
         ..Default::default()
     };
     let words = spv::write_vec(&module, &info, &options, None)
         .map_err(|error| Error::Compile(error.to_string()))?;
-    Ok(finish::finish(&words))
+    Ok(finish::finish(&words, target.unrolls))
 }
 
 /// naga spells out the dot products itself when it may not use the instruction.

@@ -16,6 +16,9 @@ pub struct Target {
     /// The side, 8 or 16 and at most a subgroup, of square cooperative matrices of halves with
     /// single-precision sums.
     pub matrix_side: Option<usize>,
+    /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software
+    /// device gains little, and takes minutes to compile the result.
+    pub unrolls: bool,
     /// Roughly how many workgroups make the device busy: its multiprocessors or compute units.
     pub processors: usize,
     /// The size of the largest storage binding.

@@ -200,7 +200,7 @@ impl<'a> Parts<'a> {
         for (n, segment) in self.segments.iter().enumerate() {
             let end = start + segment.width.div_ceil(columns(segment));
             body += &format!(
-                "if workgroup.x < {end}u {{ run({n}u, workgroup.x - {start}u); return; }}\n"
+                "if group_id.x < {end}u {{ run({n}u, group_id.x - {start}u); return; }}\n"
             );
             start = end;
         }
