@@ -141,17 +141,14 @@ impl Probe<'_> {
         all.unwrap_or_default().iter().any(|known| known.extension_name_as_c_str() == Ok(extension))
     }
 
-    /// A family, and whether it has timestamps. One without graphics leaves the desktop responsive.
+    /// The first family that computes, and whether it has timestamps.
     fn compute_queue(&self) -> Option<(u32, bool)> {
         // SAFETY: see `Probe`.
         let families =
             unsafe { self.instance.raw.get_physical_device_queue_family_properties(self.handle) };
-        let compute = (0..)
+        let (index, family) = (0..)
             .zip(families)
-            .filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
-        let (index, family) = compute.min_by_key(|(_, family)| {
-            family.queue_flags.contains(vk::QueueFlags::GRAPHICS) ^ std::env::var("GFX").is_ok()
-        })?;
+            .find(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE))?;
         Some((index, family.timestamp_valid_bits > 0))
     }
 

@@ -11,20 +11,10 @@ use crate::{Binding, Grid, Launch, Target};
 /// The text of a skeleton.
 macro_rules! skeleton {
     ($name:literal) => {
-        crate::source::hot(
-            $name,
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".wgsl")),
-        )
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".wgsl"))
     };
 }
 pub(crate) use skeleton;
-
-pub(crate) fn hot(name: &str, built: &'static str) -> &'static str {
-    let dirs = std::env::var("SK").unwrap_or_default();
-    dirs.split(':')
-        .find_map(|d| std::fs::read_to_string(format!("{d}/{name}.wgsl")).ok())
-        .map_or(built, |s| s.leak())
-}
 
 pub(crate) struct Source<'p> {
     pub plan: &'p Plan,

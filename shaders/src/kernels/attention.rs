@@ -5,7 +5,7 @@ use whipcrack_core::graph::PAGE;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Attention, Role};
 
-use super::{Job, THREADS, knob, largest_part};
+use super::{Job, THREADS, largest_part};
 use crate::body::literal;
 use crate::source::{Source, skeleton};
 use crate::{Binding, Grid, Launch, hooks};
@@ -49,8 +49,7 @@ impl<'p> Job<'p> {
 
     fn splits(&self, attention: &Attention, heads: Heads) -> Launch {
         let queries = largest_part(heads.group, 1, most_queries(heads));
-        let busy = (knob("ALANES", 4) * self.target.processors)
-            .div_ceil(heads.kv_heads * heads.group / queries);
+        let busy = (4 * self.target.processors).div_ceil(heads.kv_heads * heads.group / queries);
         let lanes = busy.min(split_count(heads));
         let mut source = self.tiles(attention, heads, queries, lanes);
         workspace(&mut source, heads);
@@ -167,11 +166,11 @@ fn most_queries(heads: Heads) -> usize {
 }
 
 fn split_count(heads: Heads) -> usize {
-    (heads.pages * PAGE).div_ceil(SPLIT * knob("SPLIT", 1))
+    (heads.pages * PAGE).div_ceil(SPLIT)
 }
 
 fn workspace(source: &mut Source, heads: Heads) {
-    source.constants(&[("SPLIT", SPLIT * knob("SPLIT", 1)), ("SPLITS", split_count(heads))]);
+    source.constants(&[("SPLIT", SPLIT), ("SPLITS", split_count(heads))]);
     source.bind("workspace", Binding::Workspace, "vec2<f32>");
     source.include(skeleton!("attention_splits"));
 }

@@ -15,10 +15,6 @@ use crate::{Binding, Grid, Launch, Target, hooks};
 /// The size of most workgroups. Row loops sum in an order that follows from it.
 const THREADS: usize = 256;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// The launches that make up a step, in order. Each must wait for the one before it.
 pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
     let job = Job { plan, step, target };

@@ -4,7 +4,7 @@ use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Role, Segment, Store};
 
-use super::{Job, THREADS, knob};
+use super::{Job, THREADS};
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
 use crate::{Binding, Grid, Launch, hooks};
@@ -27,16 +27,15 @@ impl Job<'_> {
         let parts = Parts::of(product, &mut source);
         let quantizes =
             parts.epilogues.iter().any(|stores| hooks::quantizing(&source, stores).is_some());
-        let fills_device = |&columns: &usize| {
-            parts.blocks(|_| columns) >= knob("FILL", 3) * self.target.processors
-        };
+        let fills_device =
+            |&columns: &usize| parts.blocks(|_| columns) >= 3 * self.target.processors;
         let columns =
             if quantizes { UNIT } else { [32, 16].into_iter().find(fills_device).unwrap_or(8) };
         let operands =
             product.segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
         let batch = self.capacity().min(MOST_BATCH);
         let floats = self.plan[product.input].element == Element::F32;
-        let depth = if floats || batch > 2 { 1 } else { knob("DEPTH", 4) / operands };
+        let depth = if floats || batch > 2 { 1 } else { 2 / operands };
         let depth = depth.min(parts.units.div_ceil(THREADS / columns));
         source.constants(&[
             ("COLUMNS", columns),
@@ -76,13 +75,10 @@ impl Job<'_> {
         let mut source = self.source(tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup);
         let parts = Parts::of(product, &mut source);
         let staging = tile.subgroups[0] * tile.subgroups[1] * side * side * 4;
-        let fits = |&depth: &usize| {
+        let fits = |depth: usize| {
             (tokens + lines) * (depth * UNIT + 8) * 2 + staging <= self.target.shared_bytes
         };
-        let depths = [4, 2]
-            .into_iter()
-            .filter(|&depth| depth <= knob("MDEPTH", 2) && parts.units.is_multiple_of(depth));
-        let depth = depths.clone().find(fits).unwrap_or(1);
+        let depth = if parts.units.is_multiple_of(2) && fits(2) { 2 } else { 1 };
         source.matrices(side);
         source.constants(&[
             ("TOKENS", tokens),
@@ -98,36 +94,23 @@ impl Job<'_> {
         parts.launch(source, "mmq", |segment| lines / segment.operands.len(), tokens)
     }
 
-    /// The largest tile that leaves work for most of the device.
+    /// The largest tile that the batch fills and that still gives every processor some work.
     fn matrix_tile(&self, product: &Product, side: usize) -> Tile {
-        const TILES: [Tile; 7] = [
-            Tile { down: 8, across: 8, subgroups: [2, 4] },
-            Tile { down: 8, across: 4, subgroups: [2, 2] },
-            Tile { down: 4, across: 4, subgroups: [2, 2] },
-            Tile { down: 1, across: 4, subgroups: [1, 4] },
-            Tile { down: 8, across: 8, subgroups: [2, 2] },
-            Tile { down: 16, across: 8, subgroups: [4, 2] },
-            Tile { down: 16, across: 4, subgroups: [4, 1] },
-        ];
-        if self.capacity() > 64 && knob("TILE", 99) < 99 {
-            return TILES[knob("TILE", 0)];
-        }
+        let [large, tall, square, flat] =
+            [(8, 8, [2, 2]), (8, 4, [2, 2]), (4, 4, [2, 2]), (1, 4, [1, 4])]
+                .map(|(down, across, subgroups)| Tile { down, across, subgroups });
         let lines: usize =
             product.segments.iter().map(|segment| segment.width * segment.operands.len()).sum();
-        let suits = |tile: &Tile| {
-            let groups =
-                self.capacity().div_ceil(tile.down * side) * lines.div_ceil(tile.across * side);
-            self.capacity() > tile.down * side / 2 && groups * 4 >= self.target.processors * 3
+        let filled = |tile: &Tile| 2 * self.capacity() > tile.down * side;
+        let groups = |tile: &Tile| {
+            self.capacity().div_ceil(tile.down * side) * lines.div_ceil(tile.across * side)
         };
-        TILES[..3]
-            .iter()
-            .copied()
-            .find(suits)
-            .unwrap_or(TILES[if self.capacity() > 2 * side { 2 } else { 3 }])
+        let busy = |tile: &Tile| filled(tile) && 4 * groups(tile) >= 5 * self.target.processors;
+        [large, tall].into_iter().find(busy).unwrap_or(if filled(&square) { square } else { flat })
     }
 
     fn mmq_dot(&self, product: &Product) -> Launch {
-        let (lines, tokens) = (64, self.capacity().next_power_of_two().clamp(16, knob("DTOK", 64)));
+        let (lines, tokens) = (64, self.capacity().next_power_of_two().clamp(16, 64));
         let mut source = self.source(THREADS);
         let parts = Parts::of(product, &mut source);
         source.constants(&[("TOKENS", tokens), ("LINES", lines), ("DEPTH", THREADS / lines)]);
