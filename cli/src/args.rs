@@ -72,12 +72,15 @@ impl Source {
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct Hardware {
-    /// auto, vulkan, cpu or reference; auto never picks a software GPU
+    /// auto, cuda, vulkan, cpu or reference; auto never picks a software GPU
     #[arg(long, default_value = "auto")]
     backend: BackendChoice,
     /// The GPU's number in `whip devices`
     #[arg(long, value_name = "N")]
     device: Option<usize>,
+    /// Use the CUDA kernels of an older card, from sm_75 to sm_90
+    #[arg(long, value_name = "sm_NN", value_parser = compute_capability)]
+    cuda_arch: Option<u32>,
     /// Threads for the CPU backend [default: one for each core]
     #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -86,11 +89,16 @@ pub struct Hardware {
     disable: Vec<String>,
 }
 
+fn compute_capability(name: &str) -> Result<u32, &'static str> {
+    name.trim_start_matches("sm_").parse().map_err(|_| "write it as in sm_86")
+}
+
 impl Hardware {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.backend = self.backend;
         options.device = self.device;
+        options.cuda_arch = self.cuda_arch;
         options.threads = self.threads.map(usize::from);
         options.disabled = self.disable.clone();
         options

@@ -35,6 +35,7 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
     match options.backend {
         BackendChoice::Reference => Ok(Arc::new(Reference::new())),
         BackendChoice::Cpu => Ok(cpu()),
+        BackendChoice::Cuda => Err(Error::Invalid("this build has no CUDA backend".into())),
         BackendChoice::Auto | BackendChoice::Vulkan => match (gpu(options), options.backend) {
             (None, BackendChoice::Auto) => Ok(cpu()),
             // Opening the first device says why there is none.
@@ -57,7 +58,7 @@ pub(crate) fn paths(options: &Options) -> Result<Vec<Arc<dyn Backend>>, Error> {
             vulkan::devices().iter().map(|gpu| gpu.index).collect()
         }
         BackendChoice::Auto | BackendChoice::Vulkan => Vec::from_iter(gpu(options)),
-        BackendChoice::Cpu | BackendChoice::Reference => Vec::new(),
+        _ => Vec::new(),
     };
     for index in gpus {
         let mut disabled = options.disabled.clone();

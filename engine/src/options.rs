@@ -22,6 +22,8 @@ pub struct Options {
     pub all_logits: bool,
     /// Threads for the CPU backend; by default one for each core.
     pub threads: Option<usize>,
+    /// A compute capability, such as 86, whose kernels and schedules CUDA is to use on a newer card.
+    pub cuda_arch: Option<u32>,
     /// Optimizations to leave out, from [`switches`](crate::switches).
     pub disabled: Vec<String>,
 }
@@ -36,6 +38,7 @@ impl Default for Options {
             sequences: 1,
             all_logits: false,
             threads: None,
+            cuda_arch: None,
             disabled: Vec::new(),
         }
     }
@@ -47,6 +50,8 @@ impl Default for Options {
 pub enum BackendChoice {
     /// The best real GPU, or else the CPU.
     Auto,
+    /// An NVIDIA card, in a build with the feature `cuda`.
+    Cuda,
     /// Vulkan, on a software device if there is no other.
     Vulkan,
     /// The processor.
@@ -61,10 +66,11 @@ impl FromStr for BackendChoice {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         match name {
             "auto" => Ok(Self::Auto),
+            "cuda" => Ok(Self::Cuda),
             "vulkan" => Ok(Self::Vulkan),
             "cpu" => Ok(Self::Cpu),
             "reference" => Ok(Self::Reference),
-            _ => Err("the backends are auto, vulkan, cpu and reference"),
+            _ => Err("the backends are auto, cuda, vulkan, cpu and reference"),
         }
     }
 }
