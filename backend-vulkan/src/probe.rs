@@ -95,6 +95,7 @@ impl Probe<'_> {
             integer_dot: enabled("integer-dot"),
             matrix_side: self.matrix_side(subgroup).filter(|_| enabled("cooperative-matrix")),
             unrolls: properties.device_type != vk::PhysicalDeviceType::CPU,
+            subgroup_barriers: v12.driver_id != vk::DriverId::MESA_LLVMPIPE,
             processors: self.processors(),
             buffer_bytes: binding as usize,
             bindings: limits.max_per_stage_descriptor_storage_buffers.min(32) as usize,

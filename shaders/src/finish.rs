@@ -9,19 +9,24 @@ use rspirv::spirv::{
     StorageClass, Word,
 };
 
+use crate::Target;
+
 /// Loops with a constant bound up to this are unrolled.
 const MOST_UNROLLED: u32 = 16;
 
-pub(crate) fn finish(words: &[u32], unroll: bool) -> Vec<u32> {
+pub(crate) fn finish(words: &[u32], target: &Target) -> Vec<u32> {
     let mut module = dr::load_words(words).expect("naga writes well-formed SPIR-V");
     forbid_contraction(&mut module);
     strip_layouts(&mut module);
     merge_array_types(&mut module);
     order_shared_memory(&mut module);
+    if !target.subgroup_barriers {
+        weaken_subgroup_barriers(&mut module);
+    }
     share_workgroup_memory(&mut module);
     mark_short_loops(
         &mut module,
-        if unroll { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL },
+        if target.unrolls { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL },
     );
     module.assemble()
 }
@@ -110,6 +115,18 @@ fn order_shared_memory(module: &mut Module) {
     }
 }
 
+/// Leaves of each subgroup barrier only its ordering of memory.
+fn weaken_subgroup_barriers(module: &mut Module) {
+    let constants = constants(module);
+    for barrier in code(module).filter(|instruction| instruction.class.opcode == Op::ControlBarrier)
+    {
+        if constants[&barrier.operands[0].unwrap_id_scope()] == Scope::Subgroup as u32 {
+            *barrier =
+                Instruction::new(Op::MemoryBarrier, None, None, barrier.operands.split_off(1));
+        }
+    }
+}
+
 /// Cooperative matrices bring in the Vulkan memory model, under which a barrier orders only
 /// accesses that are marked as shared.
 fn share_workgroup_memory(module: &mut Module) {
@@ -142,12 +159,7 @@ fn share_workgroup_memory(module: &mut Module) {
 
 /// WGSL has no way to ask for unrolling. naga puts a loop's test in the block after its header.
 fn mark_short_loops(module: &mut Module, control: LoopControl) {
-    let constants =
-        module.types_global_values.iter().filter_map(|i| match (i.class.opcode, &i.operands[..]) {
-            (Op::Constant, &[Operand::LiteralBit32(value)]) => Some((i.result_id?, value)),
-            _ => None,
-        });
-    let constants: HashMap<Word, u32> = constants.collect();
+    let constants = constants(module);
     let is_short = |test: &Instruction| {
         test.class.opcode == Op::ULessThan
             && constants
@@ -174,6 +186,16 @@ fn code(module: &mut Module) -> impl Iterator<Item = &mut Instruction> {
         .iter_mut()
         .flat_map(|function| &mut function.blocks)
         .flat_map(|block| &mut block.instructions)
+}
+
+/// The bits of every 32-bit constant.
+fn constants(module: &Module) -> HashMap<Word, u32> {
+    let constants =
+        module.types_global_values.iter().filter_map(|i| match (i.class.opcode, &i.operands[..]) {
+            (Op::Constant, &[Operand::LiteralBit32(value)]) => Some((i.result_id?, value)),
+            _ => None,
+        });
+    constants.collect()
 }
 
 /// Adds an unsigned constant.

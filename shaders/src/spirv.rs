@@ -29,7 +29,7 @@ pub fn compile(source: &str, target: &Target) -> Result<Vec<u32>, Error> {
     };
     let words = spv::write_vec(&module, &info, &options, None)
         .map_err(|error| Error::Compile(error.to_string()))?;
-    Ok(finish::finish(&words, target.unrolls))
+    Ok(finish::finish(&words, target))
 }
 
 /// naga spells out the dot products itself when it may not use the instruction.

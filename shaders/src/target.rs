@@ -19,6 +19,10 @@ pub struct Target {
     /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software
     /// device gains little, and takes minutes to compile the result.
     pub unrolls: bool,
+    /// Whether a subgroup can wait at a barrier of its own. llvmpipe counts that as one of the
+    /// workgroup's, and falls out of step when only some subgroups reach it. Its lanes run in
+    /// lockstep, so a memory barrier is all that it needs.
+    pub subgroup_barriers: bool,
     /// Roughly how many workgroups make the device busy: its multiprocessors or compute units.
     pub processors: usize,
     /// The size of the largest storage binding.
