@@ -12,9 +12,11 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 pub use tiny::tiny_model;
-use whipcrack_core::backend::{Backend, Device};
+use whipcrack_backend_cpu::Reference;
+use whipcrack_core::backend::{Backend, Capabilities, Device};
+use whipcrack_core::plan::Plan;
 
-use crate::{Error, Options, backends};
+use crate::{Blueprint, Error, Model, Options, backends};
 
 /// One case's result on one kernel path.
 #[derive(Clone, Debug)]
@@ -64,6 +66,16 @@ pub fn run(options: &Options, filter: &str, mut report: impl FnMut(Outcome)) -> 
         cases.par_iter().map(outcome).collect::<Vec<_>>().into_iter().for_each(&mut report);
     }
     Ok(())
+}
+
+/// The plans that a device of these capabilities would run, so that its kernels can be checked
+/// where there is no such device.
+pub fn plans(
+    capabilities: &Capabilities,
+    model: &Model,
+    options: &Options,
+) -> Result<Vec<Arc<Plan>>, Error> {
+    Ok(Blueprint::on(Arc::new(Reference::new()), capabilities, model, options)?.plans)
 }
 
 fn cases() -> Vec<Case> {

@@ -25,7 +25,7 @@ const LOGITS_BYTES: usize = 128 << 20;
 pub struct Blueprint {
     pub(super) backend: Arc<dyn Backend>,
     /// The prompt plan, then a decode plan for 1, 2, 4... rows.
-    pub(super) plans: Vec<Arc<Plan>>,
+    pub(crate) plans: Vec<Arc<Plan>>,
     pub(super) context: usize,
     pub(super) sequences: usize,
     pub(super) vocabulary: usize,

@@ -1,0 +1,17 @@
+//! Tests of the whole system, through `whip` and through the engine's API.
+//!
+//! A test whose device, tool or model is missing is reported as ignored, with the reason.
+
+mod commands;
+mod conformance;
+mod kernels;
+mod models;
+mod support;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let trials = [conformance::trials, kernels::trials, models::trials, commands::trials];
+    let trials = trials.into_iter().flat_map(|trials| trials()).collect();
+    libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()
+}
