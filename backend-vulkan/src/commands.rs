@@ -179,10 +179,8 @@ pub(crate) struct Fence {
 impl Fence {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self, Error> {
         // SAFETY: the description is valid.
-        Ok(Self {
-            raw: gpu.own(unsafe { gpu.raw.create_fence(&Default::default(), None) })?,
-            pending: false,
-        })
+        let raw = gpu.own(unsafe { gpu.raw.create_fence(&Default::default(), None) })?;
+        Ok(Self { raw, pending: false })
     }
 
     pub fn submit(&mut self, commands: &[&Commands]) -> Result<(), Error> {
