@@ -78,6 +78,7 @@ impl Layer {
         let settings = [
             request,
             "syncval_shader_accesses_heuristic = true",
+            "check_shaders_caching = false",
             "debug_action = VK_DBG_LAYER_ACTION_LOG_MSG",
             "report_flags = error,warn,perf,info",
         ];

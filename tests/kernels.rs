@@ -1,6 +1,7 @@
 //! The shaders for kinds of device that need not be present.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs;
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
@@ -202,7 +203,9 @@ fn generated_wgsl() {
         let rows = table.gather(g.state("ids", Element::U32, Shape::new(Dim::Tokens, &[])));
         g.state("output", Element::F32, rows.shape()).assign(rows * 2.0);
     });
-    let source = &launches(&plan, &plan.steps[0], &NVIDIA)[0].source;
-    let common = include_str!("../shaders/skeletons/common.wgsl");
-    insta::assert_snapshot!("gather", source.replace(common, ""));
+    let mut source = launches(&plan, &plan.steps[0], &NVIDIA)[0].source.clone();
+    for skeleton in fs::read_dir("../shaders/skeletons").unwrap() {
+        source = source.replace(&fs::read_to_string(skeleton.unwrap().path()).unwrap(), "");
+    }
+    insta::assert_snapshot!("gather", source);
 }
