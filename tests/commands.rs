@@ -202,7 +202,7 @@ fn bad_files() {
         (Vec::new(), "empty"),
         (b"<!DOCTYPE html><html></html>".to_vec(), "web page"),
         (patched(4, 99), "version 99"),
-        (patched(first_type, 10), "Q2_K"),
+        (patched(first_type, 17), "IQ2_XS"),
         (tiny_model("mamba", VOCABULARY), "\"mamba\" is not supported"),
     ] {
         assert_one_error(&whip("run -p hi -m").arg(file_of(bytes).path()).finish(), cause);

@@ -41,6 +41,11 @@ fn blocks_mean_what_they_do_in_ggml() {
         ("Q4_K", 0xc66c_9b2f),
         ("Q5_K", 0x0f53_64dc),
         ("Q6_K", 0x9f3e_f3a8),
+        ("Q4_1", 0x86af_d42e),
+        ("Q2_K", 0xe54f_0d59),
+        ("IQ4_NL", 0x957f_2b60),
+        ("IQ4_XS", 0x52a0_1936),
+        ("MXFP4", 0x38a2_b5ef),
     ];
     for (name, expected) in digests {
         let format = formats::ALL.iter().find(|format| format.name == name).unwrap();
@@ -68,6 +73,11 @@ fn encoders_are_as_close_as_their_bits_allow() {
         (&Q4_K, 0.073),
         (&Q5_K, 0.036),
         (&Q6_K, 0.0175),
+        (&Q4_1, 0.075),
+        (&Q2_K, 0.3),
+        (&IQ4_NL, 0.08),
+        (&IQ4_XS, 0.08),
+        (&MXFP4, 0.12),
     ];
     for ((format, limit), size) in limits.into_iter().flat_map(|l| [(l, 0.02), (l, 300.0)]) {
         let error = relative_error(format, &weights(8192, size));
@@ -82,8 +92,12 @@ fn flat_sparse_and_one_sided_blocks_survive() {
     let negative = Vec::from_iter(positive.iter().map(|x| -x));
     for format in formats::ALL {
         assert_eq!(round_trip(format, &[0.0; 256]), [0.0; 256], "{format:?}");
-        for values in [&[0.7; 256], &[-0.7; 256], &spike[..]] {
-            assert!(relative_error(format, values) < 0.004, "{format:?} on {}", values[77]);
+        // A power of two cannot scale a level to 0.7, and IQ4's level nearest to zero is one.
+        let flat = if format.name == "MXFP4" { 0.05 / 0.7 } else { 0.0 };
+        let sparse = if format.name.starts_with("IQ4") { 31_f32.sqrt() / 127.0 } else { 0.0 };
+        for (values, least) in [(&[0.7; 256][..], flat), (&[-0.7; 256], flat), (&spike, sparse)] {
+            let error = relative_error(format, values);
+            assert!(error < least + 0.004, "{format:?} is off by {error} on {}", values[77]);
         }
         for values in [&positive, &negative] {
             assert!(relative_error(format, values) < 0.1, "{format:?} on {}", values[0]);

@@ -4,6 +4,7 @@
 //! Matrices are numbered `2 * segment + operand`.
 
 use whipcrack_core::expr::{BufferId, Expr};
+use whipcrack_core::formats::Quantized;
 use whipcrack_core::packing::{Decoder, Packing, Stream};
 
 use crate::body::Body;
@@ -83,7 +84,10 @@ fn fetch(source: &mut Source, matrices: &[Matrix]) {
                     if bytes <= 4 { "u32".into() } else { format!("vec{}<u32>", stream.words()) };
                 let view = body.source.view(matrix.buffer, &ty);
                 let record = match bytes {
-                    2 => format!("{view}[at{n} / 2u] >> (at{n} % 2u * 16u)"),
+                    1 | 2 => {
+                        let (each, bits) = (4 / bytes, 8 * bytes);
+                        format!("{view}[at{n} / {each}u] >> (at{n} % {each}u * {bits}u)")
+                    }
                     _ => format!("{view}[at{n}]"),
                 };
                 body.line(&format!("let record{n}: {ty} = {record};"));
@@ -114,8 +118,7 @@ fn dequantize(mut body: Body, packing: &Packing, _: &Matrix) -> String {
     let quads: Vec<String> = match Decoder::of(packing.format) {
         Decoder::Floats(values) => values.chunks(4).map(|quad| vector(&mut body, quad)).collect(),
         Decoder::Codes { codes, scales, mins } => {
-            let signed =
-                packing.format.quantized().is_some_and(|format| format.planes[0].width == 8);
+            let signed = packing.format.quantized().is_some_and(Quantized::signed);
             let quad = |(quad, code): (usize, &Expr)| {
                 let args = [code.clone(), factor(&scales, quad), factor(&mins, quad)]
                     .map(|arg| body.value(&arg, 0));

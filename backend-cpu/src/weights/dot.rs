@@ -6,7 +6,7 @@
 use std::array;
 use std::ops::Range;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast, cast_slice};
 use whipcrack_core::packing::UNIT;
 
 use super::Weights;
@@ -20,6 +20,9 @@ const STRETCH: usize = RUN / LANES;
 
 /// How many bytes ahead of the arithmetic weights are prefetched.
 const LOOKAHEAD: usize = 1536;
+
+/// How a unit's codes are stored: the widths of their planes, and the table that they index.
+type Coding<'a> = (&'a [usize], Option<&'a [i8; 16]>);
 
 /// A stretch of a quantized tile, and the activations that it meets.
 struct Stretch<'a> {
@@ -61,21 +64,23 @@ impl Weights {
                 ahead: (ahead.wrapping_add(first * pace), pace),
             };
             macro_rules! add {
-                ($planes:expr, $groups:expr) => {
+                ($planes:expr, $table:expr, $groups:expr) => {
                     simd.enter(
                         #[inline(always)]
-                        || stretch.add(simd, sums, $planes, $groups),
+                        || stretch.add(simd, sums, ($planes, $table), $groups),
                     )
                 };
             }
             // Common widths get a copy of the kernel in which they are constants.
-            match (&self.layout.planes[..], self.groups) {
-                ([8], 1) => add!(&[8], 1),
-                ([4, 2], 2) => add!(&[4, 2], 2),
-                ([4, 1], 1) => add!(&[4, 1], 1),
-                ([4], 1) => add!(&[4], 1),
-                ([2, 1], 2) => add!(&[2, 1], 2),
-                (planes, groups) => add!(planes, groups),
+            match (&self.layout.planes[..], self.table, self.groups) {
+                ([8], None, 1) => add!(&[8], None, 1),
+                ([4, 2], None, 2) => add!(&[4, 2], None, 2),
+                ([4, 1], None, 1) => add!(&[4, 1], None, 1),
+                ([4], None, 1) => add!(&[4], None, 1),
+                ([4], Some(table), 1) => add!(&[4], Some(table), 1),
+                ([2, 1], None, 2) => add!(&[2, 1], None, 2),
+                ([2], None, 2) => add!(&[2], None, 2),
+                (planes, table, groups) => add!(planes, table, groups),
             }
         }
     }
@@ -132,7 +137,7 @@ impl Weights {
             let words = self.codes(tile, unit..unit + 1);
             let codes = simd.enter(
                 #[inline(always)]
-                || unpack(simd, words, &self.layout.planes).map(|word| word[lane]),
+                || unpack(simd, words, (&self.layout.planes, self.table)).map(|word| word[lane]),
             );
             let (field, size) = (|n: usize| fields.output::<f32>(n)[lane], UNIT / self.groups);
             let groups = out.chunks_mut(size).zip(cast_slice::<_, i8>(&codes).chunks(size));
@@ -168,12 +173,17 @@ impl Weights {
 
 /// A unit's codes as bytes, four to a word, from the words of its planes.
 #[inline(always)]
-fn unpack(simd: impl Simd, words: &[Words], planes: &[usize]) -> [Words; UNIT / 4] {
+fn unpack(simd: impl Simd, words: &[Words], (planes, table): Coding) -> [Words; UNIT / 4] {
     let mut codes = add_plane(simd, [[0; LANES]; UNIT / 4], words, 0, planes[0]);
     for n in 1..planes.len() {
         codes = add_plane(simd, codes, words, planes[..n].iter().sum(), planes[n]);
     }
-    codes
+    match table {
+        Some(table) => codes.map(|words| {
+            cast(cast::<Words, [u8; 32]>(words).map(|index| table[usize::from(index & 15)]))
+        }),
+        None => codes,
+    }
 }
 
 /// Adds to the codes the plane of `width` bits that starts at their bit `place`.
@@ -217,33 +227,34 @@ fn add_floats<const N: usize>(
 
 impl Stretch<'_> {
     #[inline(always)]
-    fn add(self, simd: impl Simd, sums: &mut [Floats], planes: &[usize], groups: usize) {
+    fn add(self, simd: impl Simd, sums: &mut [Floats], coding: Coding, groups: usize) {
         if let [sum] = sums {
             // A lone sum stays in a register.
             let mut local = [*sum];
-            self.add_units(simd, &mut local, planes, groups);
+            self.add_units(simd, &mut local, coding, groups);
             *sum = local[0];
         } else {
-            self.add_units(simd, sums, planes, groups);
+            self.add_units(simd, sums, coding, groups);
         }
     }
 
     #[inline(always)]
-    fn add_units(self, simd: impl Simd, sums: &mut [Floats], planes: &[usize], groups: usize) {
-        let (bits, size) = (planes.iter().sum::<usize>(), UNIT / 4 / groups);
+    fn add_units(self, simd: impl Simd, sums: &mut [Floats], coding: Coding, groups: usize) {
+        let (bits, size) = (coding.0.iter().sum::<usize>(), UNIT / 4 / groups);
+        let wide = if coding.1.is_some() { 8 } else { bits };
         let (ahead, pace) = self.ahead;
         for unit in 0..self.scales[0].len() {
             // A unit's share of the fields is at most another word.
             simd.prefetch(ahead.wrapping_add(unit * pace), (bits + 1) * size_of::<Words>());
-            let codes = unpack(simd, &self.codes[unit * bits..][..bits], planes);
+            let codes = unpack(simd, &self.codes[unit * bits..][..bits], coding);
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
             for (x, sum) in self.x[unit * sums.len()..][..sums.len()].iter().zip(&mut *sums) {
-                let mut dot = simd.mul(scales[0], simd.dot(&codes[..size], &x.codes[..size], bits));
+                let mut dot = simd.mul(scales[0], simd.dot(&codes[..size], &x.codes[..size], wide));
                 if groups == 2 {
                     dot = simd.mul_add(
                         scales[1],
-                        simd.dot(&codes[size..], &x.codes[size..], bits),
+                        simd.dot(&codes[size..], &x.codes[size..], wide),
                         dot,
                     );
                 }

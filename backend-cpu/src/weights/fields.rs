@@ -13,7 +13,7 @@ use super::Layout;
 use super::layout::Strand;
 use crate::memory::Scratch;
 use crate::program::{Inputs, Program, Run, Values, Views};
-use crate::simd::{Halves, LANES, Simd, Words};
+use crate::simd::{Halves, LANES, Simd, Words, lanes};
 
 pub struct Fields {
     program: Program,
@@ -70,14 +70,33 @@ impl Fields {
                     Reading::Word => read(strand, tile, units.start, out, |words| words),
                     Reading::Half => read(strand, tile, units.start, out, |x| cast(simd.widen(x))),
                     Reading::Integer(shift, mask) => {
-                        read(strand, tile, units.start, out, |x| cut(x, shift, mask))
+                        read_narrow(strand, tile, units.start, out, |x| cut(x, shift, mask))
                     }
-                    Reading::Float(shift, mask) => read(strand, tile, units.start, out, |x| {
-                        cast(simd.float(cut(x, shift, mask)))
-                    }),
+                    Reading::Float(shift, mask) => {
+                        read_narrow(strand, tile, units.start, out, |x| {
+                            cast(simd.float(cut(x, shift, mask)))
+                        })
+                    }
                 }
             },
         )
+    }
+}
+
+/// Reads a strand of bytes or of half words as half words.
+#[inline(always)]
+fn read_narrow(
+    strand: &Strand,
+    tile: &[u8],
+    first: usize,
+    out: &mut [Words],
+    convert: impl Fn(Halves) -> Words,
+) {
+    match strand.bytes {
+        1 => {
+            read(strand, tile, first, out, |bytes: [u8; LANES]| convert(lanes(|i| bytes[i].into())))
+        }
+        _ => read(strand, tile, first, out, convert),
     }
 }
 
@@ -131,7 +150,7 @@ fn reading(layout: &Layout, expr: &Expr) -> Option<(Strand, Reading)> {
     let strand = layout.strand(4 * word + shift / 16 * 2)?;
     let reading = match (strand.bytes, conversion) {
         (4, None) if mask == u32::MAX => Reading::Word,
-        (bytes, _) if bytes != 2 || mask > 0xffff >> (shift % 16) => return None,
+        (bytes, _) if bytes > 2 || mask > 0xffff >> (shift % 16) => return None,
         (_, Some(Prim::HalfFromBits)) => (mask == 0xffff).then_some(Reading::Half)?,
         (_, Some(_)) => Reading::Float(shift, mask),
         (_, None) => Reading::Integer(shift, mask),

@@ -1,7 +1,7 @@
 //! Where a tile keeps what.
 //!
 //! Tiles are those of [`Packing`] with their records cut into *strands*, so that the same piece of
-//! all eight rows is one vector. Fields come first, each half word a strand of its own, and then
+//! all eight rows is one vector. Fields come first, each byte or half word a strand of its own, and then
 //! unit after unit the words of the planes. A tile of floats is a vector for each column.
 
 use rayon::prelude::*;
@@ -47,7 +47,7 @@ impl Layout {
         let body = packing.tile_bytes - units * unit_bytes * LANES;
         let (mut strands, mut first, mut next_field) = (Vec::new(), 0, 0);
         for &stream in &packing.streams {
-            let bytes = if first < unit_bytes { piece } else { 2 };
+            let bytes = if first < unit_bytes { piece } else { stream.bytes.min(2) };
             for in_record in (0..stream.bytes).step_by(bytes) {
                 let in_words = first + in_record;
                 let (at, stride) = if in_words < unit_bytes {
@@ -77,6 +77,7 @@ impl Layout {
             for strand in &self.strands {
                 let count = self.packing.width / UNIT / strand.stream.units;
                 match strand.bytes {
+                    1 => strand.copy::<1>(records, count, tile),
                     2 => strand.copy::<2>(records, count, tile),
                     _ => strand.copy::<4>(records, count, tile),
                 }

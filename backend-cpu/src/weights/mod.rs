@@ -1,14 +1,16 @@
 //! Packed weights, in any format that a description can express.
 //!
 //! A tile is eight rows, one for each lane of a vector, so products need no sums across lanes.
-//! Codes are unpacked in registers, by kernels that know only the planes' widths. All that depends
-//! on what the bits mean is left to the format's own expressions, run over many units at once.
+//! Codes are unpacked in registers, by kernels that know only the planes' widths and the table of
+//! levels, if there is one. Scales and minimums are left to the format's own expressions, run over
+//! many units at once.
 
 mod dot;
 mod fields;
 mod layout;
 
 use memmap2::MmapMut;
+use whipcrack_core::formats::Levels;
 use whipcrack_core::packing::{Decoder, Packing};
 use whipcrack_core::tensor::Tensor;
 
@@ -25,6 +27,7 @@ pub struct Weights {
     /// Scales in a unit.
     groups: usize,
     has_mins: bool,
+    table: Option<&'static [i8; 16]>,
 }
 
 impl Weights {
@@ -44,7 +47,11 @@ impl Weights {
                 (Fields::new(&layout, &outputs), scales.len(), !mins.is_empty())
             }
         };
-        Self { tiles, layout, fields, groups, has_mins }
+        let table = tensor.format.quantized().and_then(|quantized| match quantized.levels {
+            Levels::Even { .. } => None,
+            Levels::Table(table) => Some(table),
+        });
+        Self { tiles, layout, fields, groups, has_mins, table }
     }
 
     /// Weights in a row.

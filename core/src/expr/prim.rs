@@ -128,6 +128,8 @@ pub enum Prim {
     FloatFromBits,
     /// The half-precision float in the low 16 bits.
     HalfFromBits,
+    /// Replaces each of a word's four bytes, which are below 16, by that entry of the table.
+    LookUp(&'static [i8; 16]),
 }
 
 impl Prim {
@@ -142,6 +144,7 @@ impl Prim {
             (Less | Equal, [F32, F32] | [U32, U32]) => Some(Bool),
             (Select, &[Bool, yes, no]) if yes == no => Some(yes),
             (Cast(ty), [_]) => Some(ty),
+            (LookUp(_), [U32]) => Some(U32),
             (FloatFromBits | HalfFromBits, [U32]) => Some(F32),
             _ => None,
         }
@@ -193,6 +196,9 @@ impl Prim {
             (Cast(Type::Bool), &[a]) => Bool(a.float() != 0.0),
             (FloatFromBits, &[U32(a)]) => F32(f32::from_bits(a)),
             (HalfFromBits, &[U32(a)]) => F32(f16::from_bits(a as u16).to_f32()),
+            (LookUp(table), &[U32(a)]) => {
+                U32(u32::from_le_bytes(a.to_le_bytes().map(|i| table[usize::from(i & 15)] as u8)))
+            }
             _ => panic!("{self:?} cannot take {args:?}"),
         }
     }

@@ -4,7 +4,7 @@ use std::array;
 
 use half::f16;
 
-use super::{Bits, Format, Quantized};
+use super::{Bits, Format, Levels, Quantized};
 
 /// What a format's `fit` works on. For a quantized format it sets every field, and the codes
 /// follow from those; for a float format it writes the bytes.
@@ -15,18 +15,19 @@ pub struct Block<'a> {
     pub bytes: &'a mut [u8],
 }
 
-/// The meaning of one group's codes: `scale * code - min`, with codes counted from zero's.
+/// The meaning of one group's codes: `scale * level - min`.
 #[derive(Clone, Copy, Default)]
 pub struct Line {
     pub scale: f32,
     pub min: f32,
 }
 
-/// The range of a format's codes, counted from zero's.
+/// The levels that a format's codes offer.
 #[derive(Clone, Copy)]
 pub struct Codes {
     pub low: f32,
     pub high: f32,
+    levels: Levels,
 }
 
 impl Block<'_> {
@@ -38,11 +39,15 @@ impl Block<'_> {
 
     /// The codes on offer. A signed byte leaves out -128, which SIMD kernels cannot negate.
     pub fn codes(&self) -> Codes {
-        let Quantized { planes, zero, .. } = self.description();
-        match planes.iter().map(|plane| plane.width).sum() {
-            8 => Codes { low: -127.0, high: 127.0 },
-            width => Codes { low: -f32::from(*zero), high: f32::from((1 << width) - 1 - zero) },
-        }
+        let &Quantized { planes, levels, .. } = self.description();
+        let (low, high) = match planes.iter().map(|plane| plane.width).sum() {
+            8 => (-127.0, 127.0),
+            width => {
+                let all = (0..1 << width).map(|code| levels.of(code));
+                all.fold((0.0, 0.0), |(low, high), level| (level.min(low), level.max(high)))
+            }
+        };
+        Codes { low, high, levels }
     }
 
     /// Sets the n-th field, for each span of the block in turn.
@@ -60,11 +65,11 @@ impl Block<'_> {
 
     /// Stores the nearest codes under `line` for the `count` values from `start` on.
     pub fn round(&mut self, start: usize, count: usize, line: Line) {
-        let &Quantized { planes, zero, .. } = self.description();
+        let &Quantized { planes, levels, .. } = self.description();
         let (codes, inverse) = (self.codes(), line.inverse());
         for index in start..start + count {
-            let code = codes.nearest((self.values[index] + line.min) * inverse) as i32;
-            Bits::scatter(planes, self.bytes, index, (code + i32::from(zero)) as u32);
+            let [level] = codes.nearest([(self.values[index] + line.min) * inverse]);
+            Bits::scatter(planes, self.bytes, index, levels.code_of(level));
         }
     }
 
@@ -81,12 +86,17 @@ impl Line {
 }
 
 impl Codes {
-    /// The code that is nearest to `position`.
-    pub fn nearest(self, position: f32) -> f32 {
+    /// The level that is nearest to each position.
+    #[inline]
+    pub fn nearest<const N: usize>(self, positions: [f32; N]) -> [f32; N] {
         // Floats this large have no fraction. Unlike `round`, the sum vectorizes on every CPU.
         const WHOLE: f32 = (3 << 22) as f32;
-        let position = if position > self.low { position } else { self.low };
-        let position = if position < self.high { position } else { self.high };
-        position + WHOLE - WHOLE
+        let positions = positions.map(|x| if x > self.low { x } else { self.low });
+        let positions = positions.map(|x| if x < self.high { x } else { self.high });
+        let Levels::Table(table) = self.levels else { return positions.map(|x| x + WHOLE - WHOLE) };
+        table.map(f32::from).into_iter().fold([self.low; N], |best, level| {
+            let nearer = |i: usize| (level - positions[i]).abs() < (best[i] - positions[i]).abs();
+            array::from_fn(|i| if nearer(i) { level } else { best[i] })
+        })
     }
 }

@@ -7,8 +7,13 @@
 mod bits;
 mod block;
 mod float;
+mod iq4_nl;
+mod iq4_xs;
+mod mxfp4;
+mod q2_k;
 mod q3_k;
 mod q4_0;
+mod q4_1;
 mod q4_k;
 mod q5_0;
 mod q5_1;
@@ -21,15 +26,18 @@ use std::fmt;
 
 pub use bits::Bits;
 pub use float::{BF16, F16, F32};
-pub use {q3_k::Q3_K, q4_0::Q4_0, q4_k::Q4_K, q5_0::Q5_0, q5_1::Q5_1};
-pub use {q5_k::Q5_K, q6_k::Q6_K, q8_0::Q8_0};
+pub use {iq4_nl::IQ4_NL, iq4_xs::IQ4_XS, mxfp4::MXFP4};
+pub use {q2_k::Q2_K, q3_k::Q3_K, q4_k::Q4_K, q5_k::Q5_K, q6_k::Q6_K};
+pub use {q4_0::Q4_0, q4_1::Q4_1, q5_0::Q5_0, q5_1::Q5_1, q8_0::Q8_0};
 
 use self::block::{Block, Line};
 use crate::expr::{Expr, Scalar, Var};
 
 /// Every supported format.
-pub static ALL: &[&Format] =
-    &[&F32, &F16, &BF16, &Q8_0, &Q4_0, &Q5_0, &Q5_1, &Q3_K, &Q4_K, &Q5_K, &Q6_K];
+pub static ALL: &[&Format] = &[
+    &F32, &F16, &BF16, &Q8_0, &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K,
+    &IQ4_NL, &IQ4_XS, &MXFP4,
+];
 
 /// The format with this GGUF type number.
 pub fn by_id(id: u32) -> Option<&'static Format> {
@@ -60,19 +68,49 @@ pub enum Coding {
     Quantized(Quantized),
 }
 
-/// Weights of the form `scale * (code - zero) - min`.
+/// Weights of the form `scale * level - min`, where a code picks the level.
 pub struct Quantized {
     /// The pieces of each weight's code, from its low bits up; each is 1, 2, 4 or 8 bits wide.
     /// An 8-bit code is signed, and narrower ones are not.
     pub planes: &'static [Bits],
     /// The values that scales and minimums are made of.
     pub fields: &'static [Field],
-    /// The code that stands for zero.
-    pub zero: u8,
+    /// What each code stands for.
+    pub levels: Levels,
     /// The scale, as an expression of the fields.
     pub scale: fn() -> Expr,
     /// The minimum, as an expression of the fields.
     pub min: Option<fn() -> Expr>,
+}
+
+/// The whole numbers that codes stand for.
+#[derive(Clone, Copy)]
+pub enum Levels {
+    /// One step for each code.
+    Even {
+        /// The code that stands for zero.
+        zero: u8,
+    },
+    /// Any sixteen above -128, for four-bit codes.
+    Table(&'static [i8; 16]),
+}
+
+impl Levels {
+    fn of(self, code: u32) -> f32 {
+        match self {
+            Self::Even { zero } => f32::from(code as i8) - f32::from(zero),
+            Self::Table(table) => table[code as usize].into(),
+        }
+    }
+
+    fn code_of(self, level: f32) -> u32 {
+        match self {
+            Self::Even { zero } => (level as i32 + i32::from(zero)) as u32,
+            Self::Table(table) => {
+                table.iter().take_while(|&&l| f32::from(l) != level).count() as u32
+            }
+        }
+    }
 }
 
 /// A value of at most 16 bits that consecutive weights share.
@@ -118,8 +156,7 @@ impl Format {
                     for (start, out) in (0..).step_by(group).zip(out.chunks_exact_mut(group)) {
                         let Line { scale, min } = line(block, start);
                         for (i, out) in (start..).zip(out) {
-                            let code = Bits::gather(q.planes, block, i) as i8;
-                            *out = scale * (f32::from(code) - f32::from(q.zero)) - min;
+                            *out = scale * q.levels.of(Bits::gather(q.planes, block, i)) - min;
                         }
                     }
                 }
@@ -150,6 +187,11 @@ impl Quantized {
     /// How many weights share a scale and a minimum: 16 or 32.
     pub fn group(&self) -> usize {
         self.fields.iter().map(|field| field.span).fold(32, usize::min)
+    }
+
+    /// Whether the bytes that the format's decoder yields can be negative.
+    pub fn signed(&self) -> bool {
+        self.planes[0].width == 8 || matches!(self.levels, Levels::Table(_))
     }
 
     /// A function from a block and a weight's index to that weight's scale and minimum.

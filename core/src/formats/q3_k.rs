@@ -1,6 +1,6 @@
 //! 256 three-bit codes, with a six-bit scale for every 16.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q3_K, at 3.4375 bits a weight.
 pub static Q3_K: Format = Format {
@@ -23,7 +23,7 @@ pub static Q3_K: Format = Format {
                 ],
             },
         ],
-        zero: 4,
+        levels: Levels::Even { zero: 4 },
         scale: || field(0).half() * (field(1).float() - 32.0),
         min: None,
     }),

@@ -1,6 +1,6 @@
 //! 32 four-bit codes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q4_0, at 4.5 bits a weight.
 pub static Q4_0: Format = Format {
@@ -11,7 +11,7 @@ pub static Q4_0: Format = Format {
     coding: Coding::Quantized(Quantized {
         planes: &[Bits { width: 4, at: |i| (2 + i % 16, i / 16 * 4) }],
         fields: &[Field { span: 32, pieces: &Bits::half::<0>() }],
-        zero: 8,
+        levels: Levels::Even { zero: 8 },
         scale: || field(0).half(),
         min: None,
     }),

@@ -1,6 +1,6 @@
 //! 256 four-bit codes, with a six-bit scale and minimum for every 32.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q4_K, at 4.5 bits a weight.
 pub static Q4_K: Format = Format {
@@ -11,7 +11,7 @@ pub static Q4_K: Format = Format {
     coding: Coding::Quantized(Quantized {
         planes: &[Bits { width: 4, at: |i| (16 + i / 64 * 32 + i % 32, i / 32 % 2 * 4) }],
         fields: FIELDS,
-        zero: 0,
+        levels: Levels::Even { zero: 0 },
         scale: || field(0).half() * field(2).float(),
         min: Some(|| field(1).half() * field(3).float()),
     }),

@@ -1,6 +1,6 @@
 //! 32 five-bit codes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q5_0, at 5.5 bits a weight.
 pub static Q5_0: Format = Format {
@@ -14,7 +14,7 @@ pub static Q5_0: Format = Format {
             Bits { width: 1, at: |i| (2 + i / 8, i % 8) },
         ],
         fields: &[Field { span: 32, pieces: &Bits::half::<0>() }],
-        zero: 16,
+        levels: Levels::Even { zero: 16 },
         scale: || field(0).half(),
         min: None,
     }),

@@ -1,6 +1,6 @@
 //! 32 five-bit codes, a scale and the lowest weight.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 use crate::expr::Prim;
 
 /// Q5_1, at 6 bits a weight.
@@ -18,7 +18,7 @@ pub static Q5_1: Format = Format {
             Field { span: 32, pieces: &Bits::half::<0>() },
             Field { span: 32, pieces: &Bits::half::<2>() },
         ],
-        zero: 0,
+        levels: Levels::Even { zero: 0 },
         scale: || field(0).half(),
         min: Some(|| field(1).half().unary(Prim::Neg)),
     }),

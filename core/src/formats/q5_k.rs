@@ -1,6 +1,6 @@
 //! 256 five-bit codes, scaled as in Q4_K.
 
-use super::{Bits, Coding, Format, Quantized, field};
+use super::{Bits, Coding, Format, Levels, Quantized, field};
 
 /// Q5_K, at 5.5 bits a weight.
 pub static Q5_K: Format = Format {
@@ -14,7 +14,7 @@ pub static Q5_K: Format = Format {
             Bits { width: 1, at: |i| (16 + i % 32, i / 32) },
         ],
         fields: super::q4_k::FIELDS,
-        zero: 0,
+        levels: Levels::Even { zero: 0 },
         scale: || field(0).half() * field(2).float(),
         min: Some(|| field(1).half() * field(3).float()),
     }),

@@ -1,6 +1,6 @@
 //! 256 six-bit codes, with a signed byte of scale for every 16.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q6_K, at 6.5625 bits a weight.
 pub static Q6_K: Format = Format {
@@ -17,7 +17,7 @@ pub static Q6_K: Format = Format {
             Field { span: 256, pieces: &Bits::half::<208>() },
             Field { span: 16, pieces: &[Bits { width: 8, at: |g| (192 + g, 0) }] },
         ],
-        zero: 32,
+        levels: Levels::Even { zero: 32 },
         scale: || field(0).half() * (((field(1) + 128_u32) & 255_u32).float() - 128.0),
         min: None,
     }),

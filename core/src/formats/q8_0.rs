@@ -1,6 +1,6 @@
 //! 32 signed bytes and a scale.
 
-use super::{Bits, Coding, Field, Format, Quantized, field, search};
+use super::{Bits, Coding, Field, Format, Levels, Quantized, field, search};
 
 /// Q8_0, at 8.5 bits a weight.
 pub static Q8_0: Format = Format {
@@ -11,7 +11,7 @@ pub static Q8_0: Format = Format {
     coding: Coding::Quantized(Quantized {
         planes: &[Bits { width: 8, at: |i| (2 + i, 0) }],
         fields: &[Field { span: 32, pieces: &Bits::half::<0>() }],
-        zero: 0,
+        levels: Levels::Even { zero: 0 },
         scale: || field(0).half(),
         min: None,
     }),

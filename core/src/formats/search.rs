@@ -25,6 +25,15 @@ pub fn scale(block: &Block) -> f16 {
     storable(through_zero(block.values, block.codes()).scale)
 }
 
+/// The exponent of a block whose one scale is a power of two. The first candidate puts the largest
+/// weight just past the highest level, and each of the others doubles the scale.
+pub fn exponent(block: &Block) -> i32 {
+    let codes = block.codes();
+    let first = ((peak(block.values).abs() / codes.high).log2().floor() as i32).clamp(-126, 112);
+    let lines = array::from_fn(|lane| Line { scale: 2_f32.powi(first + lane as i32), min: 0.0 });
+    first + least(Trial::new(block.values, codes, lines).rr) as i32
+}
+
 /// The scale and the minimum of a block that has just one of each.
 pub fn scale_and_min(block: &Block) -> (f16, f16) {
     let line = with_min(block.values, block.codes());
@@ -111,13 +120,16 @@ impl Trial {
         let (scales, mins) = (lines.map(|line| line.scale), lines.map(|line| line.min));
         let inverses = lines.map(Line::inverse);
         let typical = group.iter().map(|x| x.abs()).sum::<f32>() / group.len() as f32;
+        // Zeros count for something too, as a format may have no level for them.
+        let typical = typical.max(f32::EPSILON);
         let mut sums = Self { lines, ..Self::default() };
         for &x in group {
             // Large weights count for more: clipping them harms a model out of all proportion.
             let importance = typical + x.abs();
             sums.total += importance;
-            for lane in 0..LANES {
-                let q = codes.nearest((x + mins[lane]) * inverses[lane]);
+            let levels: [f32; LANES] =
+                codes.nearest(array::from_fn(|lane| (x + mins[lane]) * inverses[lane]));
+            for (lane, q) in levels.into_iter().enumerate() {
                 let r = x + mins[lane] - scales[lane] * q;
                 let (weighted_q, weighted_r) = (importance * q, importance * r);
                 sums.q[lane] += weighted_q;

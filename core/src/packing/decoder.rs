@@ -1,8 +1,8 @@
 //! The expressions that turn a unit's words into weights.
 
 use super::{Records, UNIT, stored_bits};
-use crate::expr::{Expr, Var};
-use crate::formats::{Coding, Format, Quantized};
+use crate::expr::{Expr, Prim, Var};
+use crate::formats::{Coding, Format, Levels, Quantized};
 
 /// A format's decoder, in terms of [`Var::Word`].
 pub enum Decoder {
@@ -10,8 +10,8 @@ pub enum Decoder {
     Floats(Vec<Expr>),
     /// Weights of the form `scale * code - min`.
     Codes {
-        /// Eight words of four signed bytes, the first weight lowest. Only 8-bit formats have
-        /// negative codes.
+        /// Eight words of four signed bytes, the first weight lowest. They are negative only if the
+        /// format is [signed](Quantized::signed).
         codes: Vec<Expr>,
         /// One scale for the unit, or one for each half.
         scales: Vec<Expr>,
@@ -44,7 +44,10 @@ impl Decoder {
                 code = code | moved & (0x0101_0101_u32 * ((1 << plane.width) - 1)) << place;
                 place += plane.width;
             }
-            code
+            match q.levels {
+                Levels::Even { .. } => code,
+                Levels::Table(table) => code.unary(Prim::LookUp(table)),
+            }
         };
         let for_each_group = |expr: &Expr| -> Vec<Expr> {
             let group = |i: usize| {
@@ -56,7 +59,10 @@ impl Decoder {
             (0..UNIT).step_by(q.group()).map(group).collect()
         };
         let scale = (q.scale)();
-        let zero = (q.zero != 0).then(|| &scale * f32::from(q.zero));
+        let zero = match q.levels {
+            Levels::Even { zero: zero @ 1.. } => Some(&scale * f32::from(zero)),
+            _ => None,
+        };
         let min = zero.into_iter().chain(q.min.map(|min| min())).reduce(|a, b| a + b);
         Self::Codes {
             codes: (0..UNIT / 4).map(code).collect(),

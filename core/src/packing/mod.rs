@@ -2,7 +2,7 @@
 //!
 //! A thread handles a *unit* of 32 weights at a time. A unit's bits are spread over a few
 //! *streams*, one for each bit plane and one for each span of scales, whose records are aligned
-//! and 2 to 16 bytes long. Rows are interleaved in *tiles*: within a tile, a stream holds the first
+//! and 1 to 16 bytes long. Rows are interleaved in *tiles*: within a tile, a stream holds the first
 //! record of every row, then the second, and so on. Threads that take neighbouring rows and
 //! neighbouring units therefore read neighbouring bytes.
 //!
@@ -38,8 +38,8 @@ pub struct Packing {
 /// One part of every unit's bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stream {
-    /// The size of a record: 2, 4, 8 or 16. A two-byte record is the low half of a word whose
-    /// high half may hold anything.
+    /// The size of a record: 1, 2, 4, 8 or 16. A record of one or two bytes is the low end of a
+    /// word whose other bits may hold anything.
     pub bytes: usize,
     /// How many consecutive units share a record.
     pub units: usize,
@@ -115,7 +115,7 @@ impl Records {
                 records.fields[n] = first + bits;
                 bits += stored_bits(field) * UNIT.div_ceil(field.span);
             }
-            records.append((bits / 8).next_power_of_two().max(2), span);
+            records.append(bits.div_ceil(8).next_power_of_two(), span);
         }
         records
     }

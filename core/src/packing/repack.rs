@@ -22,7 +22,7 @@ struct Move {
     mask: u32,
 }
 
-/// One word, or half word, of the records of a block.
+/// One word, or part of one, of the records of a block.
 struct Target {
     /// Its place in a tile, for the first block of the first row.
     offset: usize,
@@ -126,6 +126,7 @@ impl Target {
         });
         let at = self.offset + row * self.row_stride + block * self.block_stride;
         match self.bytes {
+            1 => tile[at] = word as u8,
             2 => tile[at..at + 2].copy_from_slice(&(word as u16).to_le_bytes()),
             _ => tile[at..at + 4].copy_from_slice(&word.to_le_bytes()),
         }
