@@ -95,7 +95,7 @@ fn plan(target: &Target, role: Role, build: impl Fn(&Builder)) -> Arc<Plan> {
     let g = Builder::default();
     build(&g);
     let mut planner = Planner::new(target.capabilities(), &[]);
-    planner.plan(g.finish(None).unwrap(), role, Counts { tokens: 64, outputs: 64 }).unwrap()
+    planner.plan(g.finish(None).unwrap(), role, Counts::all(64)).unwrap()
 }
 
 /// Sixteen query heads on one KV head: as many as a workgroup ever takes.
@@ -111,6 +111,7 @@ fn attention(g: &Builder, size: usize) {
         sequences: ids("sequences"),
         positions: ids("positions"),
         scale: 1.0,
+        window: None,
     })));
 }
 

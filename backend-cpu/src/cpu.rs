@@ -175,7 +175,9 @@ impl Runner {
     /// Runs a plan's steps, calling `done` after each.
     fn run(&mut self, plan: usize, counts: Counts, mut done: impl FnMut()) {
         let Compiled { capacity, steps, .. } = &self.plans[plan];
-        let fits = counts.tokens <= capacity.tokens && counts.outputs <= capacity.outputs;
+        let fits = [Dim::Tokens, Dim::Outputs, Dim::Sampled]
+            .iter()
+            .all(|dim| dim.len(counts) <= dim.len(*capacity));
         assert!(fits, "{counts:?} exceed the plan's {capacity:?}");
         for (rows, kernel) in steps {
             if let rows @ 1.. = rows.len(counts) {

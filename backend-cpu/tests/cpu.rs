@@ -56,6 +56,7 @@ fn model(format: &'static Format) -> Graph {
         sequences: sequences.id,
         positions: positions.id,
         scale: 0.2,
+        window: None,
     }));
     let x = x + attended.reshape_rows(&[HEADS * SIZE]).linear(weights("o", WIDTH, HEADS * SIZE));
     let [gate, up] = ["gate", "up"].map(|name| x.linear(weights(name, WIDTH, WIDTH)));
@@ -72,7 +73,7 @@ fn load(
     role: Role,
     disabled: &[String],
 ) -> Box<dyn Executor> {
-    let capacity = Counts { tokens: TOKENS, outputs: 0 };
+    let capacity = Counts { tokens: TOKENS, outputs: 0, sampled: 0 };
     let plan =
         Planner::new(backend.capabilities().clone(), disabled).plan(graph.clone(), role, capacity);
     let mut executor = backend.load(&[plan.unwrap()]).unwrap();
@@ -94,7 +95,7 @@ fn logits(mut executor: Box<dyn Executor>, chunk: usize) -> Vec<f32> {
         write("positions", &|p| p);
         write("tokens", &|p| p * 30 % VOCABULARY as u32);
         write("cells", &|p| PAGES[(p / page) as usize] * page + p % page);
-        executor.submit(0, Counts { tokens: positions.len(), outputs: 0 }).unwrap();
+        executor.submit(0, Counts { tokens: positions.len(), outputs: 0, sampled: 0 }).unwrap();
         assert!(!executor.wait().unwrap().contains(&NO_PICK));
         executor.read("logits", cast_slice_mut(logits)).unwrap();
     }
@@ -138,7 +139,7 @@ fn wild_indices_stay_inside_their_buffers() {
         let mut executor = load(&Cpu::new(Some(2)), &graph, Role::Decode, &[]);
         for index in [1 << 20, u32::MAX] {
             executor.write(state, 0, &[index]).unwrap();
-            executor.submit(0, Counts { tokens: 1, outputs: 0 }).unwrap();
+            executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
             assert_eq!(executor.wait().unwrap().len(), 1);
         }
     }
@@ -153,7 +154,7 @@ fn finite_values_saturate_as_halves() {
     let graph = g.finish(None).unwrap();
     for cpu in [Cpu::new(Some(1)), Cpu::portable(Some(1))] {
         let (mut executor, mut out) = (load(&cpu, &graph, Role::Decode, &[]), [0.0_f32; 3]);
-        executor.submit(0, Counts { tokens: 1, outputs: 0 }).unwrap();
+        executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
         executor.read("out", cast_slice_mut(&mut out)).unwrap();
         assert_eq!(out, [65504.0, -65504.0, f32::INFINITY]);
     }

@@ -13,7 +13,7 @@ use whipcrack_core::graph::{
 use whipcrack_core::plan::{Plan, Role};
 use whipcrack_core::tensor::Tensor;
 
-const ONE: Counts = Counts { tokens: 1, outputs: 1 };
+const ONE: Counts = Counts::all(1);
 
 fn load(graph: Graph) -> Box<dyn Executor> {
     let (buffers, steps) = (Vec::new(), Vec::new());
@@ -105,6 +105,7 @@ fn attention_averages_its_own_cells_when_scores_are_equal() {
             sequences: ids(g, &[1.]).id,
             positions: ids(g, &[1.]).id,
             scale: 0.25,
+            window: None,
         }))
     }
     check(attend, &[2.5; 32]);
@@ -121,7 +122,7 @@ fn argmax_picks_the_first_of_a_finite_row() {
         executor.submit(0, ONE).unwrap();
         assert_eq!(executor.wait().unwrap(), [pick]);
     }
-    executor.submit(0, Counts { tokens: 1, outputs: 0 }).unwrap();
+    executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
     assert!(executor.wait().unwrap().is_empty());
 }
 

@@ -9,12 +9,12 @@ use whipcrack_core::graph::{
 };
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Attention, Buffer, Gather, Home, Kernel, Operand, Product, RowLoop,
-    Segment, Step, Store,
+    Allocation, ArgMax, Attention, Buffer, Gather, Home, Kernel, Largest, Operand, Product,
+    RowLoop, Segment, Step, Store,
 };
 use whipcrack_core::tensor::Tensor;
 
-use crate::space::{Space, broadcast};
+use crate::space::{Space, broadcast, within_span};
 
 /// The buffers, steps and result of the naive plan.
 pub(crate) fn lower(
@@ -111,12 +111,22 @@ impl<'g> Lowering<'g> {
             }
             Op::MatMul([a, b]) => return Some(self.matmul(node, *a, *b)),
             Op::Linear([x, weights]) => return Some(self.linear(node, *x, *weights)),
-            Op::Rope([x, turns], pairing) => return Some(self.rope(node, *x, *turns, *pairing)),
+            Op::Rope([x, turns], pairing) if self.is_projection(*x) => {
+                return Some(self.rope_by_pair(node, *x, *turns, *pairing));
+            }
+            Op::Rope([x, turns], pairing) => self.rope_by_column(node, *x, *turns, *pairing),
             Op::Attention(attention) => return Some(self.attention(node, attention)),
             Op::ArgMax(x) => {
                 let space = Space::of(self.shape(*x));
                 let (width, value) = (space.shape.at(1), self.load(*x, &space, &space.coords));
                 return Some(self.argmax(node, width, value));
+            }
+            Op::Largest(x, count) => {
+                let space = Space::of(self.shape(*x));
+                let (width, value) = (space.shape.at(1), self.load(*x, &space, &space.coords));
+                return Some(self.emit(node, Var::Acc(0), |stores| {
+                    Kernel::Largest(Largest { width, value, count: *count, stores })
+                }));
             }
             Op::Assign([state, value]) => return Some(self.store(*state, None, *value)),
             Op::Scatter([state, ids, value]) => {
@@ -178,8 +188,38 @@ impl<'g> Lowering<'g> {
         })
     }
 
-    /// A row loop with a column for each pair.
-    fn rope(&mut self, node: &Node, x: NodeId, turns: NodeId, pairing: Pairing) -> BufferId {
+    /// Whether the node is a product, with or without a bias.
+    fn is_projection(&self, id: NodeId) -> bool {
+        match &self.graph[id].op {
+            Op::Reshape(x, _) => self.is_projection(*x),
+            Op::Map(Prim::Add, terms) => self.is_projection(terms[0]),
+            op => matches!(op, Op::Linear(_)),
+        }
+    }
+
+    /// A rotation in which each column reads its partner, which suits the loop of a head's norm.
+    fn rope_by_column(&mut self, node: &Node, x: NodeId, turns: NodeId, pairing: Pairing) -> Expr {
+        let size = node.shape.at(2);
+        let (distance, turn) = match pairing {
+            Pairing::Adjacent => (1, Var::Col % size / 2_u32 * 2_u32),
+            Pairing::Halves => (size / 2, Var::Col % (size / 2) * 2_u32),
+        };
+        let partner = within_span(2 * distance, Var::Col + distance);
+        let mut load = |x: NodeId, col: Expr| Expr::load(self.buffer(x), node.ty, Var::Row, col);
+        let (own, other) = (load(x, Var::Col.into()), load(x, partner));
+        let (sin, cos) = (load(turns, &turn + 1_u32), load(turns, turn));
+        let is_first = (Var::Col % (2 * distance)).binary(Prim::Less, distance);
+        own * cos + other * is_first.select(sin.unary(Prim::Neg), sin)
+    }
+
+    /// A rotation with a column for each pair, which suits the epilogue of a product.
+    fn rope_by_pair(
+        &mut self,
+        node: &Node,
+        x: NodeId,
+        turns: NodeId,
+        pairing: Pairing,
+    ) -> BufferId {
         let ((rows, width), half) = (node.shape.as_matrix(), node.shape.at(2) / 2);
         let (first, distance) = match pairing {
             Pairing::Adjacent => (Var::Col * 2_u32, 1),
@@ -204,7 +244,7 @@ impl<'g> Lowering<'g> {
             [op.sequences, op.positions].map(|ids| self.load(ids, &space, &space.coords[..1]));
         let queries = self.stored_as(op.queries, Element::F32);
         let [keys, values, pages] = [op.keys, op.values, op.pages].map(|id| self.buffer(id));
-        let (head_size, scale) = (node.shape.at(2), op.scale);
+        let (head_size, scale, window) = (node.shape.at(2), op.scale, op.window);
         self.emit(node, Var::Acc(0), |stores| {
             Kernel::Attention(Attention {
                 queries,
@@ -215,6 +255,7 @@ impl<'g> Lowering<'g> {
                 position,
                 head_size,
                 scale,
+                window,
                 stores,
             })
         })

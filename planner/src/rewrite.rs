@@ -73,6 +73,21 @@ impl Draft<'_> {
         &self.entry(at).0
     }
 
+    /// The steps before one, the nearest first.
+    pub fn before(&self, at: usize) -> impl Iterator<Item = usize> {
+        (0..at).rev().filter(|&at| self.steps[at].is_some())
+    }
+
+    /// The steps after one, the nearest first.
+    pub fn after(&self, at: usize) -> impl Iterator<Item = usize> {
+        (at + 1..self.steps.len()).filter(|&at| self.steps[at].is_some())
+    }
+
+    /// Whether the order of two steps matters.
+    pub fn conflict(&self, a: usize, b: usize) -> bool {
+        self.entry(a).1.conflicts(&self.entry(b).1)
+    }
+
     pub fn reads(&self, at: usize) -> impl DoubleEndedIterator<Item = BufferId> {
         self.entry(at).1.reads.iter().copied()
     }

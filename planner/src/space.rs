@@ -1,6 +1,6 @@
 //! Index arithmetic: from a step's row and column to a tensor's coordinates, and back.
 
-use whipcrack_core::expr::{Expr, Var};
+use whipcrack_core::expr::{Expr, Node, Prim, Var};
 use whipcrack_core::graph::{Dim, Shape};
 
 /// The elements of a shape, as a step visits them.
@@ -47,6 +47,19 @@ pub(crate) fn broadcast(shape: &[Dim], coords: &[Expr]) -> Vec<Expr> {
     aligned
         .map(|(&dim, coord)| if dim == Dim::Fixed(1) { 0_u32.into() } else { coord.clone() })
         .collect()
+}
+
+/// The column at `offset`, wrapped round, in the run of `span` columns that holds the step's own.
+pub(crate) fn within_span(span: usize, offset: Expr) -> Expr {
+    Var::Col / span * span + offset % span
+}
+
+/// Whether a column plainly lies in the same run of `span` columns as the step's own.
+pub(crate) fn is_within_span(span: usize, col: &Expr) -> bool {
+    let Node::Apply(Prim::Add, terms) = col.node() else { return col.is(Var::Col) };
+    let Node::Apply(Prim::Rem, args) = terms[1].node() else { return false };
+    let len = args[1].constant().map(|len| len.bits() as usize);
+    len.is_some_and(|len| span.is_multiple_of(len) && *col == within_span(len, args[0].clone()))
 }
 
 /// See [`Shape::as_matrix`].

@@ -12,8 +12,8 @@ use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_planner::{Error, PASSES, Planner};
 
 const WIDTH: usize = 256;
-const ONE: Counts = Counts { tokens: 1, outputs: 1 };
-const CHUNK: Counts = Counts { tokens: 16, outputs: 1 };
+const ONE: Counts = Counts::all(1);
+const CHUNK: Counts = Counts { tokens: 16, outputs: 1, sampled: 0 };
 
 fn capabilities() -> Capabilities {
     Capabilities {
@@ -66,6 +66,7 @@ fn transformer(role: Role, layers: usize) -> Graph {
             sequences: sequences.id,
             positions: positions.id,
             scale: 0.125,
+            window: None,
         };
         x = x + g.push(Op::Attention(attention)).reshape_rows(&[WIDTH]).linear(weights("o", &Q4_K));
         let h = x.rms_norm(1e-6) * vector("gain");

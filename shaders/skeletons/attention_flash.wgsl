@@ -21,7 +21,13 @@ const WEIGHT_STRIDE: u32 = KEYS / 4u + 2u;
 const LOADS: u32 = (KEYS * SLICE / 8u + THREADS - 1u) / THREADS;
 const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
 
-alias Eights = array<array<vec4<f16>, 2>, LOADS>;
+// Eight elements on their way from a cache, in the field that suits its type.
+struct Eight {
+    halves: array<vec4<f16>, 2>,
+    codes: vec3<u32>,
+}
+
+alias Eights = array<Eight, LOADS>;
 
 // Keys, then values; at the start, queries.
 var<workgroup> tiles: array<vec4<f16>, 2u * KEYS * STRIDE>;
@@ -54,26 +60,28 @@ fn kernel() {
     let last: u32 = position(query_at(QUERIES - 1u) / GROUP);
     let own_last: u32 = position(query_at(own_index()) / GROUP);
     let table: u32 = sequence(0u) * TABLE;
-    var page: u32 = pages[table];
-    var next_keys: Eights = fetch_tile(false, page, 0u, last, 0u);
-    var next_values: Eights = fetch_tile(true, page, 0u, last, group_id.z);
+    let needed: vec2<u32> = vec2(window_start(position(query_at(0u) / GROUP)), last);
+    let start: u32 = needed.x / KEYS * KEYS;
+    var page: u32 = pages[table + start / PAGE];
+    var next_keys: Eights = fetch_tile(false, page, start, needed, 0u);
+    var next_values: Eights = fetch_tile(true, page, start, needed, group_id.z);
     load_queries();
 
-    for (var first: u32 = 0u; first <= last; first += KEYS) {
+    for (var first: u32 = start; first <= last; first += KEYS) {
         let next: u32 = min(first + KEYS, last / KEYS * KEYS);
         let next_page: u32 = pages[table + next / PAGE];
         var scores: array<Sums, KEYS / SIDE>;
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) { scores[j] = Sums(); }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
             workgroupBarrier();
-            store_tile(0u, next_keys);
-            if slice == 0u { store_tile(KEYS, next_values); }
+            store_tile(false, next_keys);
+            if slice == 0u { store_tile(true, next_values); }
             workgroupBarrier();
             if slice + 1u < SLICES {
-                next_keys = fetch_tile(false, page, first, last, slice + 1u);
+                next_keys = fetch_tile(false, page, first, needed, slice + 1u);
             } else {
-                next_keys = fetch_tile(false, next_page, next, last, 0u);
-                next_values = fetch_tile(true, next_page, next, last, group_id.z);
+                next_keys = fetch_tile(false, next_page, next, needed, 0u);
+                next_values = fetch_tile(true, next_page, next, needed, group_id.z);
             }
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
                 for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
@@ -118,39 +126,54 @@ fn load_queries() {
     }
 }
 
-fn fetch_tile(of_values: bool, page: u32, first: u32, last: u32, slice: u32) -> Eights {
+fn fetch_tile(of_values: bool, page: u32, first: u32, needed: vec2<u32>, slice: u32) -> Eights {
     var eights: Eights;
     for (var i: u32 = 0u; i < LOADS; i++) {
         let item: u32 = min(i * THREADS + thread, KEYS * SLICE / 8u - 1u);
-        let cell: u32 = cell_start(page, min(first + item / (SLICE / 8u), last), group_id.x);
-        let at: u32 = (cell + slice * (SLICE / 8u) + item % (SLICE / 8u)) * 2u;
-        if of_values { eights[i] = array(values[at], values[at + 1u]); } else { eights[i] = array(keys[at], keys[at + 1u]); }
+        let cell: u32 = cell_at(page, clamp(first + item / (SLICE / 8u), needed.x, needed.y));
+        let eight: u32 = (group_id.x * HEAD + slice * SLICE) / 8u + item % (SLICE / 8u);
+        let at: u32 = (cell * (CELL / 8u) + eight) * 2u;
+        if is_coded(of_values) {
+            eights[i].codes = fetch_codes(of_values, cell, eight);
+        } else if of_values {
+            eights[i].halves = array(values[at], values[at + 1u]);
+        } else {
+            eights[i].halves = array(keys[at], keys[at + 1u]);
+        }
     }
     return eights;
 }
 
-fn store_tile(first_line: u32, eights: Eights) {
+fn store_tile(of_values: bool, eights: Eights) {
     for (var i: u32 = 0u; i < LOADS; i++) {
         let item: u32 = i * THREADS + thread;
         if item >= KEYS * SLICE / 8u { continue; }
-        let at: u32 = (first_line + item / (SLICE / 8u)) * STRIDE + item % (SLICE / 8u) * 2u;
-        tiles[at] = eights[i][0];
-        tiles[at + 1u] = eights[i][1];
+        let at: u32 = (select(0u, KEYS, of_values) + item / (SLICE / 8u)) * STRIDE + item % (SLICE / 8u) * 2u;
+        var halves: array<vec4<f16>, 2> = eights[i].halves;
+        if is_coded(of_values) {
+            let floats: array<vec4<f32>, 2> = decode_for_halves(eights[i].codes);
+            halves = array(vec4<f16>(floats[0]), vec4<f16>(floats[1]));
+        }
+        tiles[at] = halves[0];
+        tiles[at + 1u] = halves[1];
     }
 }
 
 fn softmax(first: u32, last: u32) {
     const QUADS: u32 = KEYS / 4u / QUERY_LANES;
     let quad: u32 = thread % QUERY_LANES * QUADS;
+    let start: u32 = window_start(last);
     var scores: array<vec4<f32>, QUADS>;
     var tops: vec4<f32> = vec4(LOWEST);
     for (var i: u32 = 0u; i < QUADS; i++) {
-        let visible: vec4<bool> = first + (quad + i) * 4u + vec4(0u, 1u, 2u, 3u) <= vec4(last);
+        // A position before the window wraps round to a large offset.
+        let offsets: vec4<u32> = first + (quad + i) * 4u - start + vec4(0u, 1u, 2u, 3u);
+        let visible: vec4<bool> = offsets <= vec4(last - start);
         scores[i] = select(vec4(LOWEST), staging[own_index() * SCORE_STRIDE + quad + i] * SCALE, visible);
         tops = max(tops, scores[i]);
     }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), QUERY_LANES);
-    if first == 0u { reference = top; }
+    if first <= start { reference = max(top, UNSEEN); }
     // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
     let behind: bool = top > reference + LAG;
     if subgroupAny(behind) {

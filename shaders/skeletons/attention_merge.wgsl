@@ -24,7 +24,7 @@ fn kernel() {
     let pair: u32 = min(group_id.x * UNIT + thread % (UNIT / 2u) * 2u, WIDTH - 2u);
     // The first load does not wait to learn whether its split exists.
     var part: vec4<f32> = load_split(row, lane, pair);
-    let splits: u32 = position(row) / SPLIT + 1u;
+    let splits: u32 = position(row) / SPLIT - window_start(position(row)) / SPLIT + 1u;
     for (var first: u32 = lane + MERGE_LANES; first < splits; first += 4u * MERGE_LANES) {
         var parts: array<vec4<f32>, 4>;
         for (var i: u32 = 0u; i < 4u; i++) { parts[i] = load_split(row, first + i * MERGE_LANES, pair); }

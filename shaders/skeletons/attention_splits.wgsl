@@ -1,5 +1,6 @@
 // The workspace of split attention. For each row and split it holds the weighted sums of all
-// heads, then each head's highest score and total weight.
+// heads, then each head's highest score and total weight. A row's splits are numbered from the one
+// in which its window starts.
 
 const RECORD: u32 = WIDTH / 2u + HEADS;
 

@@ -38,23 +38,25 @@ fn row_at(index: u32) -> u32 {
 fn kernel() {
     let last: u32 = position(row_at(QUERIES - 1u));
     let table: u32 = sequence(row_at(0u)) * TABLE;
-    if group_id.x * SPLIT > last { return; }
+    let start: u32 = window_start(position(row_at(0u)));
+    let first_split: u32 = start / SPLIT;
+    if (first_split + group_id.x) * SPLIT > last { return; }
     for (var i: u32 = 0u; i < (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS; i++) {
         let item: u32 = i * THREADS + thread;
         let index: u32 = item / (HEAD / 4u);
         if index < QUERIES {
-            let start: u32 = row_at(index) * WIDTH + head_start(group_id.z, query_at(index));
-            query_tile[item] = queries[start / 4u + item % (HEAD / 4u)] * SCALE;
+            let head: u32 = row_at(index) * WIDTH + head_start(group_id.z, query_at(index));
+            query_tile[item] = queries[head / 4u + item % (HEAD / 4u)] * SCALE;
         }
     }
-    for (var split: u32 = group_id.x; split * SPLIT <= last; split += LANES) {
+    for (var split: u32 = first_split + group_id.x; split * SPLIT <= last; split += LANES) {
         sums = array<array<vec2<f32>, QUERIES_EACH>, SLICES>();
-        highest = LOWEST;
+        highest = UNSEEN;
         weight = 0.0;
-        for (var first: u32 = split * SPLIT; first <= min(last, split * SPLIT + SPLIT - 1u); first += PAGE) {
-            attend(first, cell_start(pages[table + first / PAGE], min(first + thread / 4u, last), group_id.z));
+        for (var first: u32 = max(split * SPLIT, start / PAGE * PAGE); first <= min(last, split * SPLIT + SPLIT - 1u); first += PAGE) {
+            attend(first, cell_at(pages[table + first / PAGE], clamp(first + thread / 4u, start, last)));
         }
-        finish_split(split);
+        finish_split(split - first_split);
     }
 }
 
@@ -62,18 +64,18 @@ fn kernel() {
 fn attend(first: u32, cell: u32) {
     let part: u32 = thread % 4u;
     var key: array<vec4<u32>, KEY_LOADS>;
-    for (var i: u32 = 0u; i < KEY_LOADS; i++) { key[i] = keys[cell + min(4u * i + part, HEAD / 8u - 1u)]; }
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) { key[i] = fetch_eight(false, cell, min(4u * i + part, HEAD / 8u - 1u)); }
     var value: array<vec4<u32>, VALUE_LOADS> = fetch_values(cell, 0u);
     workgroupBarrier();
 
     var scores: array<vec4<f32>, QUERIES>;
     for (var i: u32 = 0u; i < KEY_LOADS; i++) {
         if 4u * i + part >= HEAD / 8u { continue; }
-        let low: vec4<f32> = widen(key[i].x, key[i].y);
-        let high: vec4<f32> = widen(key[i].z, key[i].w);
+        var eight: array<vec4<f32>, 2> = array(widen(key[i].x, key[i].y), widen(key[i].z, key[i].w));
+        if KEYS_CODED { eight = decode_codes(key[i].xyz); }
         for (var q: u32 = 0u; q < QUERIES; q++) {
             let at: u32 = q * (HEAD / 4u) + (4u * i + part) * 2u;
-            scores[q] = fma(high, query_tile[at + 1u], fma(low, query_tile[at], scores[q]));
+            scores[q] = fma(eight[1], query_tile[at + 1u], fma(eight[0], query_tile[at], scores[q]));
         }
     }
     for (var q: u32 = 0u; q < QUERIES; q++) {
@@ -95,10 +97,17 @@ fn attend(first: u32, cell: u32) {
     }
 }
 
+fn fetch_eight(of_values: bool, cell: u32, of_head: u32) -> vec4<u32> {
+    let eight: u32 = group_id.z * (HEAD / 8u) + of_head;
+    if is_coded(of_values) { return vec4(fetch_codes(of_values, cell, eight), 0u); }
+    if of_values { return values[cell * (CELL / 8u) + eight]; }
+    return keys[cell * (CELL / 8u) + eight];
+}
+
 fn fetch_values(cell: u32, slice: u32) -> array<vec4<u32>, VALUE_LOADS> {
     var value: array<vec4<u32>, VALUE_LOADS>;
     for (var i: u32 = 0u; i < VALUE_LOADS; i++) {
-        value[i] = values[cell + slice * (SLICE / 8u) + min(4u * i + thread % 4u, SLICE / 8u - 1u)];
+        value[i] = fetch_eight(true, cell, slice * (SLICE / 8u) + min(4u * i + thread % 4u, SLICE / 8u - 1u));
     }
     return value;
 }
@@ -107,7 +116,12 @@ fn store_values(value: array<vec4<u32>, VALUE_LOADS>) {
     for (var i: u32 = 0u; i < VALUE_LOADS; i++) {
         let eight: u32 = 4u * i + thread % 4u;
         if eight >= SLICE / 8u { continue; }
-        for (var j: u32 = 0u; j < 4u; j++) { value_tile[thread / 4u * PAIRS + eight * 4u + j] = value[i][j]; }
+        var pairs: vec4<u32> = value[i];
+        if VALUES_CODED {
+            let v: array<vec4<f32>, 2> = decode_for_halves(pairs.xyz);
+            pairs = vec4(pack2x16float(v[0].xy), pack2x16float(v[0].zw), pack2x16float(v[1].xy), pack2x16float(v[1].zw));
+        }
+        for (var j: u32 = 0u; j < 4u; j++) { value_tile[thread / 4u * PAIRS + eight * 4u + j] = pairs[j]; }
     }
 }
 
@@ -118,7 +132,8 @@ fn softmax(index: u32, first: u32) {
     var scores: array<f32, EACH>;
     var top: f32 = highest;
     for (var i: u32 = 0u; i < EACH; i++) {
-        scores[i] = select(LOWEST, weights[index * PAGE + key + i], first + key + i <= last);
+        let visible: bool = window_start(last) <= first + key + i && first + key + i <= last;
+        scores[i] = select(LOWEST, weights[index * PAGE + key + i], visible);
         top = max(top, scores[i]);
     }
     top = max_lanes(top, SOFTMAX_LANES);

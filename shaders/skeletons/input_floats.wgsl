@@ -1,8 +1,5 @@
 // A matrix-vector product's input: floats, for float weights.
 
-fn start_prologue() {}
-fn finish_prologue() {}
-
 fn accumulate(matrix: u32, words: Words, row: u32, unit: u32, sum: f32) -> f32 {
     var weights: array<vec4<f32>, 8> = dequantize(matrix, words);
     var sums: vec4<f32>;

@@ -1,7 +1,4 @@
-// A matrix-vector product's input: activations that an earlier step rounded.
-
-fn start_prologue() {}
-fn finish_prologue() {}
+// A matrix-vector product's input: rounded activations, for quantized weights.
 
 fn accumulate(matrix: u32, words: Words, row: u32, unit: u32, sum: f32) -> f32 {
     let at: u32 = (row * UNITS + unit) * PIECES;

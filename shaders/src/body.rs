@@ -199,7 +199,7 @@ fn storage_name(element: Element) -> &'static str {
         Element::Word(Type::F32) => "f32",
         Element::Word(Type::U32 | Type::Bool) => "u32",
         Element::F16 => "f16",
-        Element::Q8 => unreachable!("rounded activations are written in pieces"),
+        Element::Q8 | Element::Q8_0 => unreachable!("rounded activations are written in pieces"),
     }
 }
 

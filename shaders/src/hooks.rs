@@ -25,7 +25,12 @@ pub(crate) fn value(source: &mut Source, signature: &str, expr: &Expr) {
 /// results, one for each column, for each operand.
 pub(crate) fn epilogues(source: &mut Source, segments: &[&[Store]], run: usize) {
     source.alias("EpilogueAcc", "array<vec4<f32>, 2>");
-    let family = Family { name: "epilogue", run, acc: |n, lane| format!("acc[{n}][{lane}]") };
+    let family = Family {
+        name: "epilogue",
+        run,
+        prologue: false,
+        acc: |n, lane| format!("acc[{n}][{lane}]"),
+    };
     family.add(source, "Epilogue", "acc: EpilogueAcc", segments);
 }
 
@@ -52,8 +57,12 @@ pub(crate) fn segment_widths(source: &mut Source, widths: &[usize]) {
 
 /// Adds the epilogue of a selection.
 pub(crate) fn pick_epilogue(source: &mut Source, stores: &[Store]) {
-    let family =
-        Family { name: "epilogue", run: 1, acc: |_, _| unreachable!("a selection has no sums") };
+    let family = Family {
+        name: "epilogue",
+        run: 1,
+        prologue: false,
+        acc: |_, _| unreachable!("a selection has no sums"),
+    };
     family.add(source, "Epilogue", "pick: u32", &[stores]);
 }
 
@@ -63,8 +72,8 @@ pub(crate) fn row_run(rows: &RowLoop) -> usize {
     if rows.span.is_multiple_of(8) { 8 } else { 1 }
 }
 
-/// Adds a row loop in which `threads` threads cover `span` columns. A prologue leaves its rounded
-/// activations in the product's `input`.
+/// Adds a row loop in which `threads` threads cover `span` columns. A prologue leaves its first
+/// store in the product's `input`.
 pub(crate) fn row_loop(
     source: &mut Source,
     rows: &RowLoop,
@@ -72,7 +81,8 @@ pub(crate) fn row_loop(
     threads: usize,
     prologue: bool,
 ) {
-    let family = Family { name: "row", run: row_run(rows), acc: |n, _| format!("acc[{n}]") };
+    let family =
+        Family { name: "row", run: row_run(rows), prologue, acc: |n, _| format!("acc[{n}]") };
     let (runs, reductions) = (span.div_ceil(family.run * threads), rows.reductions.len());
     source.constants(&[("ROW_RUN", family.run), ("ROW_RUNS", runs), ("REDUCTIONS", reductions)]);
     source.alias("RowAcc", format!("array<f32, {}>", reductions.max(1)));
@@ -100,25 +110,20 @@ pub(crate) fn row_loop(
     let signature =
         format!("row_terms({PLACE}, acc: RowAcc, inputs: RowInputs) -> array<f32, ROW_RUN>");
     source.cases(&signature, bodies.into_iter().enumerate());
-    match prologue {
-        true => source.function(&piece_signature("row"), "input[index] = piece;"),
-        false => family.add_pieces(source, &[&rows.stores]),
-    }
-}
-
-fn piece_signature(family: &str) -> String {
-    format!("{family}_piece(which: u32, row: u32, index: u32, piece: vec4<u32>)")
+    family.add_pieces(source, &[&rows.stores]);
 }
 
 /// The store that a skeleton must finish itself, as it takes a unit of columns.
 pub(crate) fn quantizing<'a>(source: &Source, stores: &'a [Store]) -> Option<&'a Store> {
-    stores.iter().find(|store| source.plan[store.buffer].element == Element::Q8)
+    stores.iter().find(|store| source.plan[store.buffer].element.is_quantized())
 }
 
 /// Hooks whose names start alike.
 struct Family {
     name: &'static str,
     run: usize,
+    /// Whether every workgroup runs them, for an input of its own.
+    prologue: bool,
     acc: AccName,
 }
 
@@ -147,12 +152,12 @@ impl Family {
             let (inputs, loader) = self.loader(source, &ty, Expr::schedule(exprs));
             let rounded = quantizing(source, stores);
             let mut body = self.body(source, &inputs);
-            stores
-                .iter()
-                .filter(|&store| Some(store) != rounded)
-                .for_each(|store| body.store(store));
             let mut unrounded = rounded.map_or_else(Vec::new, |store| body.lanes(&store.value));
             unrounded.resize(8, "0.0f".into());
+            match self.prologue {
+                true => prologue_stores(&mut body, stores, rounded.is_none()),
+                false => stores.iter().filter(|&s| Some(s) != rounded).for_each(|s| body.store(s)),
+            }
             storers.push(body.returning(&format!("array({})", unrounded.join(", "))));
             loaders.push(loader);
             all_inputs.push(inputs);
@@ -168,18 +173,24 @@ impl Family {
         all_inputs
     }
 
-    /// Adds `*_piece`, which stores 16 bytes of rounded activations.
+    /// Adds `*_piece`, which stores 16 bytes of a rounded unit.
     fn add_pieces(&self, source: &mut Source, segments: &[&[Store]]) {
         let bodies = segments.iter().map(|stores| {
             let Some(store) = quantizing(source, stores) else { return "return;".into() };
             let units = source.plan[store.buffer].width / UNIT;
-            format!(
-                "{}[row * {units}u * PIECES + index] = piece;\nreturn;",
-                source.view(store.buffer, "vec4<u32>")
-            )
+            match source.plan[store.buffer].element {
+                _ if self.prologue => "input[index] = piece;".into(),
+                Element::Q8_0 => cache_piece(source, store),
+                _ => {
+                    let view = source.view(store.buffer, "vec4<u32>");
+                    format!("{view}[row * {units}u * PIECES + index] = piece;\nreturn;")
+                }
+            }
         });
         let bodies: Vec<String> = bodies.collect();
-        source.cases(&piece_signature(self.name), bodies.into_iter().enumerate());
+        let signature =
+            format!("{}_piece(which: u32, row: u32, index: u32, piece: vec4<u32>)", self.name);
+        source.cases(&signature, bodies.into_iter().enumerate());
     }
 
     fn loader(&self, source: &mut Source, ty: &str, nodes: Vec<&Expr>) -> (Inputs, String) {
@@ -223,4 +234,38 @@ impl Family {
         }
         body
     }
+}
+
+/// Keeps an input of floats for the workgroup, and has the first workgroup make the other stores.
+fn prologue_stores(body: &mut Body, stores: &[Store], floats: bool) {
+    if floats {
+        for (n, four) in body.lanes(&stores[0].value).chunks(4).enumerate() {
+            body.line(&format!("input[col / 4u + {n}u] = vec4({});", four.join(", ")));
+        }
+    }
+    if stores.len() > 1 {
+        body.line("if group_id.x == 0u {");
+        stores[1..].iter().for_each(|store| body.store(store));
+        body.line("}");
+    }
+}
+
+/// A cache keeps a unit's two pieces of codes, and of the third only the scale.
+fn cache_piece(source: &mut Source, store: &Store) -> String {
+    let width = source.plan[store.buffer].width;
+    let bytes = Element::Q8_0.size_of(width);
+    let [codes, scales] = ["vec4<u32>", "f16"].map(|element| source.view(store.buffer, element));
+    let mut body = Body::new(source);
+    let cell = body.value(&store.row, 0);
+    body.line(&format!(
+        "if index % PIECES < 2u {{
+    {codes}[{cell} * {}u + index / PIECES * 2u + index % PIECES] = piece;
+}} else {{
+    {scales}[{cell} * {}u + {}u + index / PIECES] = f16(saturated(bitcast<f32>(piece.x)));
+}}",
+        bytes / 16,
+        bytes / 2,
+        width / 2,
+    ));
+    body.returning("")
 }

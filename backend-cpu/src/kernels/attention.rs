@@ -9,13 +9,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use whipcrack_core::graph::{Counts, PAGE};
+use whipcrack_core::graph::{Counts, Element, PAGE};
 use whipcrack_core::plan::{self, Plan, Role};
 
 use super::{Context, Kernel, Workspace, accumulators};
 use crate::memory::{Region, Scratch, View};
 use crate::pool::Pool;
 use crate::program::{Inputs, Program, Run};
+use crate::q8;
 use crate::simd::math::{exp, larger};
 use crate::simd::{Floats, Halves, LANES, Simd, fold, lanes};
 
@@ -67,6 +68,7 @@ pub struct Attention<S> {
     /// Vectors in a head.
     size: usize,
     scale: f32,
+    window: usize,
     task_rows: usize,
     splits: usize,
 }
@@ -75,14 +77,22 @@ pub struct Attention<S> {
 struct Row {
     index: usize,
     sequence: usize,
-    /// The positions that it sees, and those in each of its splits.
-    visible: usize,
+    /// The positions that it sees.
+    start: usize,
+    end: usize,
+    /// The positions in each of its splits, the first of which starts with the block of `start`.
     per_split: usize,
 }
 
 impl Row {
     fn splits(&self) -> usize {
-        self.visible.div_ceil(self.per_split)
+        (self.end - self.start / BLOCK * BLOCK).div_ceil(self.per_split)
+    }
+
+    /// The positions that it sees in a split.
+    fn split(&self, n: usize) -> Range<usize> {
+        let first = self.start / BLOCK * BLOCK + n * self.per_split;
+        self.start.max(first)..self.end.min(first + self.per_split)
     }
 }
 
@@ -106,6 +116,7 @@ impl<S: Simd> Attention<S> {
             kv_heads: keys.width / a.head_size,
             size: a.head_size / LANES,
             scale: a.scale,
+            window: a.window.unwrap_or(usize::MAX),
             queries,
             keys,
             values,
@@ -117,9 +128,11 @@ impl<S: Simd> Attention<S> {
 
     fn row(&self, scratch: &mut Scratch, counts: Counts, index: usize) -> Row {
         let [sequence, position] = self.place.of_row(self.simd, scratch, counts, index);
-        let visible = position.min(self.pages.width * PAGE - 1) + 1;
-        let per_split = visible.div_ceil(self.splits).next_multiple_of(BLOCK).max(SHORTEST);
-        Row { index, sequence, visible, per_split }
+        let end = position.min(self.pages.width * PAGE - 1) + 1;
+        let start = end.saturating_sub(self.window);
+        let covered = end - start / BLOCK * BLOCK;
+        let per_split = covered.div_ceil(self.splits).next_multiple_of(BLOCK).max(SHORTEST);
+        Row { index, sequence, start, end, per_split }
     }
 
     /// Where a partial lies, in vectors.
@@ -141,26 +154,30 @@ impl<S: Simd> Attention<S> {
         partials.fill([0.0; LANES]);
         partials.chunks_mut(len).for_each(|partial| partial[len - 1] = [f32::MIN; LANES]);
 
-        let end =
-            rows.iter().map(|row| row.visible.min((split + 1) * row.per_split)).fold(0, usize::max);
-        for first in (split * rows[0].per_split..end).step_by(BLOCK) {
+        let seen = || rows.iter().map(|row| row.split(split));
+        let all = seen().map(|seen| seen.start).fold(usize::MAX, usize::min)
+            ..seen().map(|seen| seen.end).fold(0, usize::max);
+        for first in (all.start / BLOCK * BLOCK..all.end).step_by(BLOCK) {
+            let in_block = |seen: Range<usize>| {
+                seen.start.saturating_sub(first)..seen.end.saturating_sub(first).min(BLOCK)
+            };
             let page =
                 self.pages.region.get::<u32>(rows[0].sequence * self.pages.width + first / PAGE, 1);
             let cell = page.map_or(0, |page| page[0] as usize) * PAGE + first % PAGE;
-            let cells = cell..cell + BLOCK.min(end - first);
-            self.widen(&self.keys, cells.clone(), kv_head, keys);
-            self.widen(&self.values, cells, kv_head, values);
+            let Range { start, end } = in_block(all.clone());
+            self.widen(&self.keys, cell + start..cell + end, kv_head, &mut keys[start * size..]);
+            self.widen(
+                &self.values,
+                cell + start..cell + end,
+                kv_head,
+                &mut values[start * size..],
+            );
             for ((row, head), partial) in queries().zip(partials.chunks_mut(len)) {
-                if first < row.visible {
+                let seen = in_block(row.split(split));
+                if !seen.is_empty() {
                     let query =
                         self.queries.region.get((row.index * self.heads + head) * size, size);
-                    self.absorb(
-                        query.expect("it fits"),
-                        keys,
-                        values,
-                        BLOCK.min(row.visible - first),
-                        partial,
-                    );
+                    self.absorb(query.expect("it fits"), keys, values, seen, partial);
                 }
             }
         }
@@ -173,38 +190,45 @@ impl<S: Simd> Attention<S> {
     #[inline(always)]
     fn widen(&self, cache: &View, cells: Range<usize>, kv_head: usize, out: &mut [Floats]) {
         for (cell, out) in cells.zip(out.chunks_mut(self.size)) {
-            match cache
-                .region
-                .get::<Halves>((cell * self.kv_heads + kv_head) * self.size, self.size)
-            {
-                Some(halves) => {
-                    // The next block usually lies right after this one.
-                    let next = halves.as_ptr().wrapping_add(BLOCK * self.kv_heads * self.size);
-                    self.simd.prefetch(next.cast(), size_of_val(halves));
-                    for (out, &halves) in out.iter_mut().zip(halves) {
-                        *out = self.simd.widen(halves);
-                    }
+            let found = match cache.element {
+                Element::Q8_0 => {
+                    q8::decode(self.simd, cache, cell, kv_head * self.size * LANES, out)
                 }
-                None => out.fill([0.0; LANES]),
+                _ => self.widen_halves(cache, (cell * self.kv_heads + kv_head) * self.size, out),
+            };
+            if found.is_none() {
+                out.fill([0.0; LANES]);
             }
         }
     }
 
-    /// Adds the first `count` positions of a block to a query's partial. The rest of the block may
-    /// hold anything: their scores are replaced, and their values never read.
+    #[inline(always)]
+    fn widen_halves(&self, cache: &View, at: usize, out: &mut [Floats]) -> Option<()> {
+        let halves: &[Halves] = cache.region.get(at, self.size)?;
+        // The next block usually lies right after this one.
+        let next = halves.as_ptr().wrapping_add(BLOCK * self.kv_heads * self.size);
+        self.simd.prefetch(next.cast(), size_of_val(halves));
+        for (out, &halves) in out.iter_mut().zip(halves) {
+            *out = self.simd.widen(halves);
+        }
+        Some(())
+    }
+
+    /// Adds some positions of a block to a query's partial. The rest of the block may hold
+    /// anything: their scores are replaced, and their values never read.
     #[inline(always)]
     fn absorb(
         &self,
         query: &[Floats],
         keys: &[Floats],
         values: &[Floats],
-        count: usize,
+        seen: Range<usize>,
         partial: &mut [Floats],
     ) {
         let (simd, size) = (self.simd, query.len());
         let [sums @ .., total, peak] = partial else { unreachable!("a partial ends with two") };
         let mut weights = [[0.0; LANES]; BLOCK / LANES];
-        let weights = &mut weights[..count.div_ceil(LANES)];
+        let weights = &mut weights[..seen.end.div_ceil(LANES)];
         for (n, scores) in weights.iter_mut().enumerate() {
             let keys: [&[Floats]; LANES] = lanes(|i| &keys[(n * LANES + i) * size..][..size]);
             let mut dots = [[0.0; LANES]; LANES];
@@ -215,7 +239,8 @@ impl<S: Simd> Attention<S> {
             }
             *scores = simd.mul(simd.sum_each(dots), [self.scale; LANES]);
         }
-        weights.as_flattened_mut()[count..].fill(f32::NEG_INFINITY);
+        weights.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
+        weights.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
         let peaks = weights.iter().fold(*peak, |peaks, x| lanes(|i| larger(peaks[i], x[i])));
         let highest = fold(peaks, larger);
         if highest > peak[0] {
@@ -231,7 +256,7 @@ impl<S: Simd> Attention<S> {
         for &weights in &*weights {
             *total = simd.add(*total, weights);
         }
-        let weights = &weights.as_flattened()[..count];
+        let (values, weights) = (&values[seen.start * size..], &weights.as_flattened()[seen]);
         let done = weigh::<8>(simd, weights, values, sums, 0);
         weigh::<2>(simd, weights, values, sums, done);
     }

@@ -174,3 +174,46 @@ impl<S: Simd> Kernel for ArgMax<S> {
         });
     }
 }
+
+pub struct Largest<S> {
+    simd: S,
+    width: usize,
+    count: usize,
+    value: Program,
+    stores: Program,
+}
+
+impl<S: Simd> Largest<S> {
+    pub fn new(context: &Context<S>, largest: &plan::Largest) -> Self {
+        let (views, result) = (&context.views, accumulators(1));
+        Self {
+            simd: context.simd,
+            width: largest.width,
+            count: largest.count,
+            value: Program::compile(views, Inputs::NONE, slice::from_ref(&largest.value), &[]),
+            stores: Program::compile(views, Inputs::Varying(&result), &[], &largest.stores),
+        }
+    }
+}
+
+impl<S: Simd> Kernel for Largest<S> {
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
+        pool.run(rows, |work, row| {
+            let mut best: Vec<f32> = Vec::with_capacity(self.count + RUN);
+            for run in Run::over(counts, row, 0..self.width) {
+                let values: &[f32] =
+                    self.value.run(self.simd, &mut work.hooks, run, |_, _| {}).output(0);
+                let least = best.get(self.count - 1).copied();
+                best.extend(
+                    values.iter().filter(|x| least.is_none_or(|y| x.total_cmp(&y).is_gt())),
+                );
+                best.sort_by(|a, b| b.total_cmp(a));
+                best.truncate(self.count);
+            }
+            let run = Run { counts, row, col: 0, len: self.count };
+            self.stores.run(self.simd, &mut work.hooks, run, |_, out| {
+                cast_slice_mut(out)[..self.count].copy_from_slice(&best);
+            });
+        });
+    }
+}

@@ -49,6 +49,10 @@ pub fn store(simd: impl Simd, store: &Store, values: Values, run: Run) {
             }
             write(store, values, &halves.as_flattened()[..run.len]);
         }
+        Element::Q8_0 => {
+            let (Address::From(start) | Address::Each(start)) = store.address;
+            q8::cache(simd, &store.view, values.get(start)[0][0] as usize, cast_slice(value));
+        }
         Element::Q8 => {
             let (rows, first) = q8::band(&store.view, run.counts, run.row);
             for (unit, x) in (run.col / UNIT..).zip(cast_slice::<_, Floats>(value).as_chunks().0) {

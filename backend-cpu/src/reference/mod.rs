@@ -1,8 +1,8 @@
 //! The plain reference, which defines every op.
 //!
 //! It ignores a plan's steps and interprets its graph node by node, so it checks the planner as
-//! well as the kernels. Weights are decoded, activations are never rounded, half-precision state
-//! is kept as floats, and sums are taken in double precision.
+//! well as the kernels. Weights are decoded, activations are never rounded, caches of any type
+//! are kept as floats, and sums are taken in double precision.
 
 mod array;
 mod ops;
@@ -11,9 +11,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::cast_slice;
 use half::f16;
 use whipcrack_core::backend::{Arithmetic, Backend, Capabilities, Device, Error, Executor, Kind};
 use whipcrack_core::graph::{Counts, Element, Graph, NodeId, Op};
+use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Plan;
 
 use array::Array;
@@ -70,17 +72,17 @@ impl Backend for Reference {
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        let mut sizes: HashMap<&str, (Element, usize)> = HashMap::new();
+        let mut sizes: HashMap<&str, (Element, usize, usize)> = HashMap::new();
         for plan in plans {
             for (_, node) in plan.graph.nodes() {
                 if let Op::State(name, element, shape) = &node.op {
-                    let (_, len) = sizes.entry(name).or_insert((*element, 0));
+                    let (.., len) = sizes.entry(name).or_insert((*element, shape.as_matrix().1, 0));
                     *len = shape.lens(plan.capacity).iter().product::<usize>().max(*len);
                 }
             }
         }
-        let zeros = |(name, (element, len)): (&str, _)| {
-            (name.to_owned(), State { element, words: Arc::new(vec![0; len]) })
+        let zeros = |(name, (element, width, len)): (&str, _)| {
+            (name.to_owned(), State { element, width, words: Arc::new(vec![0; len]) })
         };
         Ok(Box::new(Interpreter {
             graphs: plans.iter().map(|plan| plan.graph.clone()).collect(),
@@ -93,7 +95,31 @@ impl Backend for Reference {
 /// A word for each element, shared with the arrays that stand for it until it is next written.
 struct State {
     element: Element,
+    /// Elements in a row.
+    width: usize,
     words: Arc<Vec<u32>>,
+}
+
+impl State {
+    /// Takes words as a device would hold them. Those of quantized state must be whole rows.
+    fn write(&mut self, offset: usize, words: &[u32]) {
+        let widen = |half: &f16| half.to_f32().to_bits();
+        let (start, elements): (usize, Vec<u32>) = match self.element {
+            Element::F16 => (2 * offset, cast_slice(words).iter().map(widen).collect()),
+            Element::Q8_0 => {
+                let (width, stride) = (self.width, self.element.size_of(self.width) / 4);
+                let decode = |row: &[u32]| -> Vec<u32> {
+                    let (codes, scales): (&[i8], &[f16]) =
+                        (cast_slice(row), cast_slice(&row[width / 4..]));
+                    let element = |i: usize| f32::from(codes[i]) * scales[i / UNIT].to_f32();
+                    (0..width).map(|i| element(i).to_bits()).collect()
+                };
+                (offset / stride * width, words.chunks(stride).flat_map(decode).collect())
+            }
+            _ => (offset, words.to_vec()),
+        };
+        Arc::make_mut(&mut self.words)[start..][..elements.len()].copy_from_slice(&elements);
+    }
 }
 
 struct Interpreter {
@@ -143,15 +169,8 @@ fn operand(graph: &Graph, live: &HashMap<NodeId, Array>, id: NodeId) -> Array {
 
 impl Executor for Interpreter {
     fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error> {
-        let Some(state) = self.states.get_mut(state) else { return Ok(()) };
-        let target = Arc::make_mut(&mut state.words);
-        if state.element == Element::F16 {
-            let halves = words.iter().flat_map(|&word| [word as u16, (word >> 16) as u16]);
-            for (target, half) in target[2 * offset..].iter_mut().zip(halves) {
-                *target = f16::from_bits(half).to_f32().to_bits();
-            }
-        } else {
-            target[offset..][..words.len()].copy_from_slice(words);
+        if let Some(state) = self.states.get_mut(state) {
+            state.write(offset, words);
         }
         Ok(())
     }

@@ -62,6 +62,10 @@ pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32
         Op::Rope([x, turns], pairing) => rope(&value(x), &value(turns), pairing),
         Op::Attention(ref attention) => attend(attention, value),
         Op::ArgMax(x) => each_row(&value(x), argmax),
+        Op::Largest(x, count) => {
+            let x = value(x);
+            x.floats().chunks(x.width()).flat_map(|row| largest(row, count)).collect()
+        }
         Op::State(..) | Op::Constant(_) | Op::Assign(_) | Op::Scatter(_) => {
             unreachable!("memory is not computed")
         }
@@ -94,6 +98,12 @@ fn argmax(row: &[f32]) -> u32 {
     let largest = reduce(Reduction::Max, row);
     let first = row.iter().position(|&x| x == largest);
     first.filter(|_| row.iter().all(|x| x.is_finite())).map_or(NO_PICK, |col| col as u32)
+}
+
+fn largest(row: &[f32], count: usize) -> Vec<u32> {
+    let mut sorted = row.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    cast_slice(&sorted[..count]).to_vec()
 }
 
 fn gather(ids: &Array, entries: usize, entry: impl Fn(usize) -> Vec<u32>) -> Vec<u32> {
@@ -155,7 +165,8 @@ fn rope(x: &Array, turns: &Array, pairing: Pairing) -> Vec<u32> {
 }
 
 fn attend(attention: &Attention, value: Values) -> Vec<u32> {
-    let &Attention { queries, keys, values, pages, sequences, positions, scale } = attention;
+    let &Attention { queries, keys, values, pages, sequences, positions, scale, window } =
+        attention;
     let [queries, keys, values, pages, sequences, positions] =
         [queries, keys, values, pages, sequences, positions].map(value);
     let (heads, kv_heads, size) = (queries.lens[1], keys.lens[1], queries.width());
@@ -166,7 +177,9 @@ fn attend(attention: &Attention, value: Values) -> Vec<u32> {
             let cell = pages[p / PAGE] as usize * PAGE + p % PAGE;
             (cell * kv_heads + kv_head) * size
         };
-        let places: Vec<usize> = (0..=positions.words()[row] as usize).map(place).collect();
+        let end = positions.words()[row] as usize + 1;
+        let start = end.saturating_sub(window.unwrap_or(end));
+        let places: Vec<usize> = (start..end).map(place).collect();
         let (keys, values) = (keys.floats(), values.floats());
         let score = |&at: &usize| dot(query, &keys[at..][..size]) * f64::from(scale);
         let scores: Vec<f64> = places.iter().map(score).collect();

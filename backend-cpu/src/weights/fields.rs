@@ -54,7 +54,7 @@ impl Fields {
         tile: &[u8],
         units: Range<usize>,
     ) -> Values<'a> {
-        let counts = Counts { tokens: 0, outputs: 0 };
+        let counts = Counts::default();
         let run = Run { counts, row: 0, col: 0, len: units.len() * LANES };
         self.program.run(
             simd,

@@ -169,6 +169,11 @@ impl<'g> Value<'g> {
         self.builder.push(Op::ArgMax(self.id))
     }
 
+    /// See [`Op::Largest`].
+    pub fn largest(self, count: usize) -> Self {
+        self.builder.push(Op::Largest(self.id, count))
+    }
+
     /// See [`Op::Assign`].
     pub fn assign(self, value: Self) -> Self {
         self.builder.push(Op::Assign([self.id, value.id]))

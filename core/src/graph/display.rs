@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Graph, NodeId, Op};
+use super::{Attention, Graph, NodeId, Op};
 
 impl Op {
     /// The operation and its attributes, without its operands.
@@ -22,7 +22,11 @@ impl Op {
             Op::Linear(_) => "linear".into(),
             Op::MatMul(_) => "matmul".into(),
             Op::Rope(_, pairing) => format!("rope {pairing:?}").to_lowercase(),
-            Op::Attention(attention) => format!("attention scaled by {}", attention.scale),
+            Op::Attention(Attention { scale, window, .. }) => match window {
+                Some(window) => format!("attention in a window of {window} scaled by {scale}"),
+                None => format!("attention scaled by {scale}"),
+            },
+            Op::Largest(_, count) => format!("largest {count}"),
             Op::ArgMax(_) => "argmax".into(),
             Op::Assign(_) => "assign".into(),
             Op::Scatter(_) => "scatter".into(),

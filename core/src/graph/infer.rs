@@ -1,6 +1,6 @@
 //! The rules that every node must meet, and the type and shape that follow from them.
 
-use super::{Attention, Dim, Element, Graph, NodeId, Op, PAGE, Shape};
+use super::{Attention, Dim, Element, Graph, MOST_LARGEST, NodeId, Op, PAGE, Shape};
 use crate::expr::Type;
 use crate::packing::UNIT;
 
@@ -22,6 +22,14 @@ fn require(holds: bool, rule: &'static str) -> Checked<()> {
 
 pub(super) fn infer(g: &Graph, op: &Op) -> Result<(Type, Shape), Error> {
     let checked = result(g, op).and_then(|(ty, shape)| {
+        let quantized = |id: &NodeId| g.state(*id).is_some_and(|(_, e)| e.is_quantized());
+        let caches = match *op {
+            Op::Attention(Attention { keys, values, .. }) => vec![keys, values],
+            Op::Scatter([state, ..]) => vec![state],
+            _ => Vec::new(),
+        };
+        let plain = op.inputs().iter().all(|id| !quantized(id) || caches.contains(id));
+        require(plain, "quantized state is written by scatter and read by attention")?;
         let symbolic = shape.iter().skip(1).any(|dim| dim.fixed().is_none());
         require(!symbolic, "only the first axis can be symbolic")?;
         let mut lens = shape.iter().filter_map(|dim| dim.fixed());
@@ -54,7 +62,10 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
     };
     Ok(match op {
         Op::State(_, element, shape) => {
-            require(*element != Element::Q8, "state cannot be quantized")?;
+            require(*element != Element::Q8, "state cannot hold a product's activations")?;
+            let width: usize = shape.iter().skip(1).filter_map(|dim| dim.fixed()).product();
+            let whole = !element.is_quantized() || width.is_multiple_of(UNIT);
+            require(whole, "a quantized row must be a multiple of 32 wide")?;
             (element.ty(), shape.clone())
         }
         Op::Constant(tensor) => (Type::F32, Shape::fixed(&tensor.shape)),
@@ -135,9 +146,15 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             let &[rows, _] = &floats(x)?[..] else { return Err("it needs a matrix") };
             (Type::U32, Shape(vec![rows]))
         }
+        Op::Largest(x, count) => {
+            let &[rows, Fixed(width)] = &floats(x)?[..] else { return Err("it needs a matrix") };
+            require(*count <= width.min(MOST_LARGEST), "it finds up to 64 of a row's values")?;
+            require(width <= 1 << 20, "a row holds up to 1048576 values")?;
+            (Type::F32, Shape::new(rows, &[*count]))
+        }
         Op::Assign([state, value]) => stored(g, *state, *value, g[*state].shape.clone())?,
         Op::Scatter([state, index, value]) => {
-            fixed(&g[*state].shape, 0)?;
+            require(!g[*state].shape.is_empty(), "the state needs an axis")?;
             stored(g, *state, *value, g[*state].shape.with(0, ids(index)?))?
         }
     })
@@ -158,8 +175,9 @@ fn check_cache(g: &Graph, attention: &Attention) -> Checked<()> {
         return Err("it needs heads");
     };
     let element = |id: NodeId| g.state(id).map(|(_, element)| element);
-    require(element(keys) == Some(Element::F16), "the keys must be half-precision state")?;
-    require(element(values) == element(keys), "keys and values must be alike")?;
+    let is_cache = |id: NodeId| matches!(element(id), Some(Element::F16 | Element::Q8_0));
+    require(is_cache(keys) && is_cache(values), "keys and values must be f16 or q8_0 state")?;
+    require(attention.window != Some(0), "the window is empty")?;
     require(g[keys].shape == g[values].shape && key_size == Fixed(size), "the head sizes differ")?;
     require(size.is_multiple_of(16) && size <= 512, "a head is a multiple of 16 wide, up to 512")?;
     require(heads.is_multiple_of(kv_heads), "KV heads must divide the query heads")?;

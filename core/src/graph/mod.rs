@@ -27,6 +27,9 @@ pub const PAGE: usize = 64;
 /// What [`Op::ArgMax`] picks in a row that holds an infinity or a NaN.
 pub const NO_PICK: u32 = u32::MAX;
 
+/// The most values that [`Op::Largest`] finds.
+pub const MOST_LARGEST: usize = 64;
+
 /// A handle to a node of a [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub usize);
@@ -69,6 +72,9 @@ pub enum Op {
     Attention(Attention),
     /// For each row of `[rows, n]`, the first column with the largest value, or [`NO_PICK`].
     ArgMax(NodeId),
+    /// For each row of `[rows, n]`, so many of its largest values, from the largest down. The
+    /// order is that of [`f32::total_cmp`].
+    Largest(NodeId, usize),
     /// `[state, value]`: overwrites the state, and stands for it afterwards.
     Assign([NodeId; 2]),
     /// `[state, ids, value]`: overwrites the entries of the state's first axis that `ids` names,
@@ -95,15 +101,16 @@ pub enum Pairing {
 }
 
 /// Each row's queries attend to the positions of its sequence up to and including its own.
-/// Position `p` of sequence `s` lies in cell `pages[s, p / PAGE] * PAGE + p % PAGE`. Other cells
-/// may hold anything, NaN included. Consecutive query heads share a KV head.
+/// Position `p` of sequence `s` lies in cell `pages[s, p / PAGE] * PAGE + p % PAGE`. Cells and
+/// pages that no row attends to may hold anything, NaN included, unless their positions lie between
+/// those of two rows of a prompt. Consecutive query heads share a KV head.
 #[derive(Clone, Debug)]
 pub struct Attention {
     /// `[rows, heads, size]`.
     pub queries: NodeId,
-    /// Half-precision state of `[cells, kv_heads, size]`.
+    /// State of `[cells, kv_heads, size]`, as [`Element::F16`] or [`Element::Q8_0`].
     pub keys: NodeId,
-    /// Like the keys.
+    /// Like the keys, in either type.
     pub values: NodeId,
     /// Integer state of `[sequences, pages]`.
     pub pages: NodeId,
@@ -113,6 +120,8 @@ pub struct Attention {
     pub positions: NodeId,
     /// Multiplies the scores before the softmax.
     pub scale: f32,
+    /// If present, a row attends to this many positions at most, the last of which is its own.
+    pub window: Option<usize>,
 }
 
 impl Op {
@@ -126,7 +135,8 @@ impl Op {
         use Op::*;
         match self {
             State(..) | Constant(_) | Scalar(_) | Iota(_) => Vec::new(),
-            Reshape(x, _) | Permute(x, _) | Slice(x, ..) | Reduce(_, x) | ArgMax(x) => vec![x],
+            Reshape(x, _) | Permute(x, _) | Slice(x, ..) | Reduce(_, x) => vec![x],
+            ArgMax(x) | Largest(x, _) => vec![x],
             Concat(ids, _)
             | Gather(ids)
             | Linear(ids)

@@ -15,15 +15,26 @@ pub enum Dim {
     Tokens,
     /// The number of those whose logits somebody reads.
     Outputs,
+    /// The number of those whose next token is sampled. With none, the sampler's steps are skipped.
+    Sampled,
 }
 
 /// Values for the symbolic dimensions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Counts {
     /// [`Dim::Tokens`].
     pub tokens: usize,
     /// [`Dim::Outputs`]; may be zero.
     pub outputs: usize,
+    /// [`Dim::Sampled`]; may be zero.
+    pub sampled: usize,
+}
+
+impl Counts {
+    /// The same number of rows in every dimension.
+    pub const fn all(rows: usize) -> Self {
+        Self { tokens: rows, outputs: rows, sampled: rows }
+    }
 }
 
 impl Dim {
@@ -33,6 +44,7 @@ impl Dim {
             Dim::Fixed(len) => len,
             Dim::Tokens => counts.tokens,
             Dim::Outputs => counts.outputs,
+            Dim::Sampled => counts.sampled,
         }
     }
 
@@ -116,6 +128,9 @@ pub enum Element {
     /// Floats rounded to signed bytes, with a scale for each [`UNIT`]: its largest magnitude over
     /// 127. A unit takes 48 bytes, laid out as the backend likes. Only products read these.
     Q8,
+    /// The same rounding with half-precision scales, for KV caches. A row is its bytes, then its
+    /// scales, then padding to a multiple of 16 bytes. Only attention reads these.
+    Q8_0,
 }
 
 impl Element {
@@ -129,12 +144,18 @@ impl Element {
         if let Self::Word(ty) = self { ty } else { Type::F32 }
     }
 
-    /// The bytes that `len` elements take.
+    /// Whether elements are rounded a unit at a time, so that no expression can load one.
+    pub fn is_quantized(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q8_0)
+    }
+
+    /// The bytes that a row of `len` elements takes.
     pub fn size_of(self, len: usize) -> usize {
         match self {
             Self::Word(_) => len * 4,
             Self::F16 => len * 2,
             Self::Q8 => len.div_ceil(UNIT) * 48,
+            Self::Q8_0 => len + (len.div_ceil(UNIT) * 2).next_multiple_of(16),
         }
     }
 }
@@ -145,6 +166,7 @@ impl fmt::Display for Dim {
             Dim::Fixed(len) => write!(f, "{len}"),
             Dim::Tokens => f.write_str("tokens"),
             Dim::Outputs => f.write_str("outputs"),
+            Dim::Sampled => f.write_str("sampled"),
         }
     }
 }
@@ -162,6 +184,7 @@ impl fmt::Display for Element {
             Self::Word(ty) => write!(f, "{ty}"),
             Self::F16 => f.write_str("f16"),
             Self::Q8 => f.write_str("q8"),
+            Self::Q8_0 => f.write_str("q8_0"),
         }
     }
 }

@@ -61,12 +61,18 @@ impl fmt::Display for Kernel {
                     "attention of {queries} over {keys}, {values} in heads of {}",
                     a.head_size
                 )?;
-                writeln!(f, "  up to position {} of {}[{}]", a.position, a.pages, a.sequence)?;
+                let window = a.window.map_or_else(String::new, |len| format!("at most {len} "));
+                let (position, pages, sequence) = (&a.position, a.pages, &a.sequence);
+                writeln!(f, "  {window}up to position {position} of {pages}[{sequence}]")?;
                 stores(f, &a.stores)
             }
             Self::ArgMax(argmax) => {
                 writeln!(f, "argmax\n  for col in {}: {}", argmax.width, argmax.value)?;
                 stores(f, &argmax.stores)
+            }
+            Self::Largest(l) => {
+                writeln!(f, "largest {}\n  for col in {}: {}", l.count, l.width, l.value)?;
+                stores(f, &l.stores)
             }
         }
     }

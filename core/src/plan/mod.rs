@@ -12,7 +12,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 pub use step::{
-    ArgMax, Attention, Gather, Kernel, Operand, Product, RowLoop, Segment, Step, Store,
+    ArgMax, Attention, Gather, Kernel, Largest, Operand, Product, RowLoop, Segment, Step, Store,
 };
 pub use verify::Invalid;
 

@@ -28,12 +28,15 @@ pub enum Kernel {
     Gather(Gather),
     Attention(Attention),
     ArgMax(ArgMax),
+    Largest(Largest),
 }
 
 /// `if when { buffer[row, col] = value }`. All loads happen whatever `when` is.
 ///
-/// A store into a [`Q8`](crate::graph::Element::Q8) buffer is unconditional, goes to the
-/// skeleton's own row and column, and is the only such store of its epilogue.
+/// An epilogue has at most one store into a [quantized](crate::graph::Element::is_quantized)
+/// buffer, which is unconditional and goes to the skeleton's own column. One into `Q8` goes to the
+/// skeleton's own row too. One into `Q8_0` is a row loop's, and its row is in terms of
+/// [`Var::Row`].
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the fields are those of the formula")]
 pub struct Store {
@@ -62,8 +65,9 @@ pub struct RowLoop {
 pub struct Product {
     /// The activations.
     pub input: BufferId,
-    /// If present, this computes the input, a single `Q8` row, which never reaches its buffer.
-    /// It has one span and one store, and must round as it would in a step of its own.
+    /// If present, this computes the input, a single row of `Q8` or of floats. It has one span,
+    /// and must sum and round as it would in a step of its own. Its first store is the input, and
+    /// never reaches memory. Any others do, and nothing in the step reads them.
     pub prologue: Option<RowLoop>,
     /// Independent sets of columns.
     pub segments: Vec<Segment>,
@@ -107,9 +111,9 @@ pub struct Gather {
 pub struct Attention {
     /// Floats, all heads side by side.
     pub queries: BufferId,
-    /// Halves, a row for each cell.
+    /// Halves or `Q8_0`, a row for each cell.
     pub keys: BufferId,
-    /// Like the keys.
+    /// Like the keys, in either type.
     pub values: BufferId,
     /// The page table, a row for each sequence.
     pub pages: BufferId,
@@ -121,6 +125,8 @@ pub struct Attention {
     pub head_size: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    /// The most positions that a row attends to.
+    pub window: Option<usize>,
     /// The epilogue.
     pub stores: Vec<Store>,
 }
@@ -133,6 +139,20 @@ pub struct ArgMax {
     /// The candidates.
     pub value: Expr,
     /// The epilogue, which sees [`Var::Pick`].
+    pub stores: Vec<Store>,
+}
+
+/// See [`Op::Largest`](crate::graph::Op::Largest). In the epilogue, `Acc(0)` is the value whose
+/// rank is `Col`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Largest {
+    /// The range of [`Var::Col`] in `value`.
+    pub width: usize,
+    /// The candidates.
+    pub value: Expr,
+    /// The range of [`Var::Col`] in the epilogue.
+    pub count: usize,
+    /// The epilogue.
     pub stores: Vec<Store>,
 }
 
@@ -177,23 +197,28 @@ fn exprs_mut(stores: &mut [Store]) -> impl Iterator<Item = &mut Expr> {
 
 impl Kernel {
     /// Each list of stores that reaches memory.
-    pub fn epilogues(&self) -> Vec<&Vec<Store>> {
+    pub fn epilogues(&self) -> Vec<&[Store]> {
         match self {
-            Self::Product(product) => product.segments.iter().map(|s| &s.stores).collect(),
+            Self::Product(p) => {
+                let prologue = p.prologue.iter().map(|rows| &rows.stores[1..]);
+                p.segments.iter().map(|s| &s.stores[..]).chain(prologue).collect()
+            }
             Self::Rows(RowLoop { stores, .. })
             | Self::Gather(Gather { stores, .. })
             | Self::Attention(Attention { stores, .. })
+            | Self::Largest(Largest { stores, .. })
             | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
         }
     }
 
-    /// The same, for a pass to change.
+    /// The same but for a prologue's, for a pass to change.
     pub fn epilogues_mut(&mut self) -> Vec<&mut Vec<Store>> {
         match self {
             Self::Product(product) => product.segments.iter_mut().map(|s| &mut s.stores).collect(),
             Self::Rows(RowLoop { stores, .. })
             | Self::Gather(Gather { stores, .. })
             | Self::Attention(Attention { stores, .. })
+            | Self::Largest(Largest { stores, .. })
             | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
         }
     }
@@ -210,7 +235,10 @@ impl Kernel {
             Self::Attention(a) => {
                 exprs_mut(&mut a.stores).chain([&mut a.sequence, &mut a.position]).collect()
             }
-            Self::ArgMax(a) => exprs_mut(&mut a.stores).chain([&mut a.value]).collect(),
+            Self::ArgMax(ArgMax { value, stores, .. })
+            | Self::Largest(Largest { value, stores, .. }) => {
+                exprs_mut(stores).chain([value]).collect()
+            }
         }
     }
 
@@ -228,7 +256,7 @@ impl Kernel {
     /// The buffers that the skeleton itself reads, as opposed to its expressions.
     pub fn operands(&self) -> Vec<BufferId> {
         match self {
-            Self::Rows(_) | Self::ArgMax(_) => Vec::new(),
+            Self::Rows(_) | Self::ArgMax(_) | Self::Largest(_) => Vec::new(),
             Self::Product(p) => {
                 let weights = p.segments.iter().flat_map(|s| &s.operands).map(|o| o.weights);
                 p.prologue.is_none().then_some(p.input).into_iter().chain(weights).collect()
@@ -260,7 +288,7 @@ impl Kernel {
         }
         self.epilogues_mut().into_iter().flatten().for_each(|s| s.buffer = name(s.buffer));
         let operands: Vec<&mut BufferId> = match self {
-            Self::Rows(_) | Self::ArgMax(_) => Vec::new(),
+            Self::Rows(_) | Self::ArgMax(_) | Self::Largest(_) => Vec::new(),
             Self::Product(p) => {
                 let weights =
                     p.segments.iter_mut().flat_map(|s| &mut s.operands).map(|o| &mut o.weights);

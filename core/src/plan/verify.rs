@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Buffer, Home, Kernel, Plan, Step};
-use crate::expr::{BufferId, Var};
+use super::{Buffer, Home, Kernel, Plan, Product, Step, Store};
+use crate::expr::{BufferId, Expr, Node, Var};
 use crate::graph::Element;
 use crate::packing::UNIT;
 
@@ -41,7 +41,7 @@ impl Step {
         let stores = || kernel.epilogues().into_iter().flatten();
         for (id, [row, col]) in kernel.loads() {
             let buffer = &buffers[id.0];
-            let plain = buffer.element != Element::Q8 && !matches!(buffer.home, Home::Packed(..));
+            let plain = !buffer.element.is_quantized() && !matches!(buffer.home, Home::Packed(..));
             require(plain, "an expression loads from packed or quantized memory")?;
             if writes.contains(&id) {
                 let own = row.is(Var::Row) && col.is(Var::Col);
@@ -63,17 +63,34 @@ impl Step {
             )?;
             require(store.value.ty() == buffer.element.ty(), "it stores the wrong type")?;
         }
+        let quantizes = |store: &&Store| buffers[store.buffer.0].element.is_quantized();
+        let whole_units = |store: &Store| match (kernel, buffers[store.buffer.0].element) {
+            (Kernel::Rows(rows), _) if !rows.span.is_multiple_of(UNIT) => false,
+            (Kernel::Rows(_), Element::Q8_0) => {
+                store.col.is(Var::Col) && store.when == true.into() && follows_row(&store.row)
+            }
+            (Kernel::Rows(_) | Kernel::Product(_) | Kernel::Attention(_), Element::Q8) => {
+                store.is_here()
+            }
+            _ => false,
+        };
         for epilogue in kernel.epilogues() {
-            let mut quantized =
-                epilogue.iter().filter(|s| buffers[s.buffer.0].element == Element::Q8);
-            let whole_units = match kernel {
-                Kernel::Rows(rows) => rows.span.is_multiple_of(UNIT),
-                Kernel::Product(_) | Kernel::Attention(_) => true,
-                Kernel::Gather(_) | Kernel::ArgMax(_) => false,
-            };
-            let first = quantized.next().is_none_or(|store| store.is_here() && whole_units);
+            let mut quantized = epilogue.iter().filter(quantizes);
+            let first = quantized.next().is_none_or(whole_units);
             require(first && quantized.next().is_none(), "it quantizes parts of units")?;
+        }
+        if let Kernel::Product(Product { input, prologue: Some(rows), .. }) = kernel {
+            let (first, others) = (&rows.stores[0], &rows.stores[1..]);
+            let whole = first.buffer == *input && first.is_here() && rows.span == rows.width;
+            require(whole, "its prologue does not compute its input")?;
+            require(others.iter().find(quantizes).is_none(), "its prologue quantizes to memory")?;
         }
         Ok(())
     }
+}
+
+/// Whether the row is the only variable in an expression.
+fn follows_row(expr: &Expr) -> bool {
+    let other = |node: &&Expr| matches!(node.node(), Node::Var(var) if *var != Var::Row);
+    !Expr::schedule([expr]).iter().any(other)
 }

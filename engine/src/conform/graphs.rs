@@ -8,6 +8,7 @@ use whipcrack_core::backend::{Backend, Capabilities};
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::formats::Format;
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Graph, Shape, Value};
+use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Role;
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_planner::Planner;
@@ -88,7 +89,7 @@ impl Bench {
     /// A lone row has plans of its own. Larger batches get room to spare, to guard their outputs.
     fn capacity(&self) -> Counts {
         let rows = if self.batch.rows == 1 { 1 } else { self.batch.rows + 1 };
-        Counts { tokens: rows, outputs: rows }
+        Counts::all(rows)
     }
 
     pub fn rng(&self) -> fastrand::Rng {
@@ -122,9 +123,21 @@ impl Bench {
         self.state(Element::U32, Shape::new(Dim::Tokens, &[]), words.collect())
     }
 
-    pub fn halves(&self, shape: &[usize], values: &[f32]) -> Value<'_> {
-        let halves: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
-        self.state(Element::F16, Shape::fixed(shape), bytemuck::pod_collect_to_vec(&halves))
+    /// A cache of `[cells, heads, size]`. For `Q8_0`, the values must be [`exact`] ones or NaN.
+    pub fn cache(&self, element: Element, shape: [usize; 3], values: &[f32]) -> Value<'_> {
+        let (mut bytes, width) = (Vec::new(), shape[1] * shape[2]);
+        let half = |&x: &f32| f16::from_f32(x).to_le_bytes();
+        for cell in values.chunks(width) {
+            if element == Element::F16 {
+                bytes.extend(cell.iter().flat_map(half));
+                continue;
+            }
+            let scales = Vec::from_iter(cell.iter().step_by(UNIT).map(|x| x.abs() / 127.0));
+            bytes.extend((0..width).map(|i| (cell[i] / scales[i / UNIT]) as i8 as u8));
+            bytes.extend(scales.iter().flat_map(half));
+            bytes.resize(bytes.len().next_multiple_of(16), 0xff);
+        }
+        self.state(element, Shape::fixed(&shape), bytemuck::pod_collect_to_vec(&bytes))
     }
 
     /// A constant of noise that keeps the size of what it multiplies.
@@ -175,7 +188,7 @@ impl Bench {
         for (index, words) in parts.states.iter().enumerate() {
             executor.write(&index.to_string(), 0, words)?;
         }
-        executor.submit(0, Counts { tokens: self.batch.rows, outputs: self.batch.rows })?;
+        executor.submit(0, Counts::all(self.batch.rows))?;
         executor.wait()?;
         let read = |&index: &usize| {
             let mut words = vec![0; parts.states[index].len()];
@@ -184,6 +197,20 @@ impl Bench {
         };
         parts.outputs.iter().map(read).collect()
     }
+}
+
+/// Noise that every type of cache holds exactly: each unit is small integers times a power of two,
+/// and starts with the largest.
+pub(super) fn exact(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+    let (codes, mut scale) = (noise(rng, len, 40.0), 0.0);
+    let element = |(i, x): (usize, f32)| {
+        if i % UNIT > 0 {
+            return x.round() * scale;
+        }
+        scale = 0.5_f32.powi(rng.i32(5..8));
+        127.0_f32.copysign(x) * scale
+    };
+    codes.into_iter().enumerate().map(element).collect()
 }
 
 /// The size of the difference over the size of the expected values. It is infinite if a guard was

@@ -49,7 +49,23 @@ pub(super) fn cases() -> Vec<Case> {
             let picks = b.filled(&[3], |i| if i % 3 == 1 { spoilers[i / 3] } else { 0.0 }).argmax();
             b.output(picks + 2_u32);
         }),
+        batch.case("op/largest", 0.0, |b| {
+            b.output(b.input(&[262_208]).largest(64));
+            b.output((b.input(&[70]) - 1.0).largest(64));
+            // Ties, and the largest values all in a few of a workgroup's threads.
+            b.output(b.filled(&[5000], |i| (i % 1000 / 990) as f32).largest(60));
+            b.output(b.filled(&[40_000], |i| (i % 256 * 1000 + i / 256) as f32).largest(33));
+        }),
+        Batch::decode(3).case("fusion/norms and rope of heads", EXACT, heads),
+        batch.case("fusion/norms and rope of heads", EXACT, heads),
     ]
+}
+
+fn heads(b: &Bench) {
+    let turns = b.input(&[96]);
+    let [q, k, v] = [5, 2, 2].map(|heads| b.input(&[heads, 96]).rms_norm(1e-6));
+    let q = (q * b.weights(&F32, &[96])).rope(turns, Pairing::Halves);
+    [q, k.rope(turns, Pairing::Adjacent), v].into_iter().for_each(|heads| b.output(heads));
 }
 
 fn floats(b: &Bench) {

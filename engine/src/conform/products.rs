@@ -45,6 +45,9 @@ pub(super) fn cases() -> Vec<Case> {
             }),
             batch.case("fusion/siblings, bias and rope", BYTES, projections),
             batch.case("fusion/glu and residual", 1.5 * BYTES, |b| feed_forward(b, &Q4_K, &Q6_K)),
+            batch.case("fusion/norms around a residual, into codes", BYTES, |b| sandwich(b, &Q4_0)),
+            batch
+                .case("fusion/norms around a residual, into floats", HALVES, |b| sandwich(b, &F32)),
             batch.case("fusion/glu of floats and codes", 1.5 * BYTES, |b| {
                 feed_forward(b, &F16, &Q8_0)
             }),
@@ -68,6 +71,15 @@ fn projections(b: &Bench) {
     b.output(project(&Q4_K, 3).rope(turns, Pairing::Halves));
     b.output(project(&Q5_0, 1).rope(turns, Pairing::Adjacent));
     b.output(project(&Q6_K, 1));
+}
+
+/// A sum that is both normalized for a product and needed after it.
+fn sandwich(b: &Bench, format: &'static Format) {
+    let x = b.input(&[2560]) + b.input(&[2560]).rms_norm(1e-6) * b.weights(&F32, &[2560]);
+    b.output(x.rms_norm(1e-6).linear(b.weights(format, &[96, 2560])));
+    let y = x + b.input(&[2560]).rms_norm(1e-6);
+    b.output(y.linear(b.weights(format, &[96, 2560])));
+    b.output(y * 2.0);
 }
 
 fn feed_forward(b: &Bench, gate: &'static Format, up: &'static Format) {

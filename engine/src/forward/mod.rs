@@ -195,6 +195,7 @@ impl<'g> Layer<'_, 'g> {
             sequences,
             positions,
             scale,
+            window: None,
         }))
     }
 

@@ -113,14 +113,14 @@ impl Blueprint {
         let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
         let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
         let buckets = (0..=self.sequences.next_power_of_two().ilog2()).map(|power| 1 << power);
-        let decode =
-            buckets.map(|rows: usize| (Role::Decode, Counts { tokens: rows, outputs: rows }));
+        let decode = buckets.map(|rows: usize| (Role::Decode, Counts::all(rows)));
 
         let mut planner = Planner::new(capabilities.clone(), &options.disabled);
         let plan = |(role, counts): (Role, Counts)| {
             Ok(planner.plan(forward::graph(model, &cache, role)?, role, counts)?)
         };
-        let batches = [(Role::Prompt, Counts { tokens, outputs })].into_iter().chain(decode);
+        let batches =
+            [(Role::Prompt, Counts { tokens, outputs, sampled: 0 })].into_iter().chain(decode);
         self.plans = batches.map(plan).collect::<Result<_, Error>>()?;
 
         let (needed, device) = (self.backend.footprint(&self.plans), self.device());

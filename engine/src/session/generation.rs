@@ -52,7 +52,7 @@ impl<'s> Generation<'s> {
         let ahead = if self.session.blueprint.run_ahead { IN_FLIGHT } else { 1 };
         while self.in_flight < ahead.min(room) {
             let plan = self.session.blueprint.plan_for(Role::Decode, 1);
-            self.session.submit(plan, Counts { tokens: 1, outputs: 1 })?;
+            self.session.submit(plan, Counts::all(1))?;
             self.in_flight += 1;
         }
         self.in_flight -= 1;

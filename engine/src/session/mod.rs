@@ -97,7 +97,7 @@ impl Session {
     /// Appends one generated token to each of some sequences, and picks the next for each.
     pub fn decode(&mut self, batch: &[(&Sequence, u32)]) -> Result<Vec<u32>, Error> {
         let plan = self.start_decoding(batch)?;
-        self.submit(plan, Counts { tokens: batch.len(), outputs: batch.len() })?;
+        self.submit(plan, Counts { tokens: batch.len(), outputs: batch.len(), sampled: 0 })?;
         let picks = self.wait()?;
         for (sequence, _) in batch {
             self.pages.claim(sequence)?.len += 1;
@@ -143,7 +143,7 @@ impl Session {
                 .min(first_output.saturating_add(capacity.outputs));
             let outputs: Vec<u32> = (first_output..end).map(|row| (row - done) as u32).collect();
             self.write_prompt(sequence, start + done, &tokens[done..end], &outputs)?;
-            self.submit(0, Counts { tokens: end - done, outputs: outputs.len() })?;
+            self.submit(0, Counts { tokens: end - done, outputs: outputs.len(), sampled: 0 })?;
             pick = self.wait()?.pop().unwrap_or(pick);
             self.pages.claim(sequence)?.len = start + end;
             if let Some(each) = &mut each {

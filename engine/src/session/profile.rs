@@ -34,7 +34,7 @@ impl Session {
     ) -> Result<Vec<StepTime>, Error> {
         let index = self.blueprint.plan_for(role, 1);
         let plan = self.blueprint.plans[index].clone();
-        let counts = Counts { tokens: rows.clamp(1, plan.capacity.tokens), outputs: 1 };
+        let counts = Counts { tokens: rows.clamp(1, plan.capacity.tokens), outputs: 1, sampled: 0 };
         let start = self.pages.claim(sequence)?.next(counts.tokens)?;
         let tokens: Vec<u32> =
             (0..counts.tokens).map(|row| (row % self.blueprint.vocabulary) as u32).collect();
@@ -59,6 +59,7 @@ fn describe(plan: &Plan, step: &Step, counts: Counts, time: Duration) -> StepTim
         Kernel::Gather(_) => " gather",
         Kernel::Attention(_) => " attention",
         Kernel::ArgMax(_) => " argmax",
+        Kernel::Largest(_) => " largest",
     };
     for (buffer, tensor) in multiplied(plan, step) {
         let module = tensor.name.rsplit('.').nth(1).unwrap_or(&tensor.name);

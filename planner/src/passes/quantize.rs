@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use whipcrack_core::backend::Capabilities;
 use whipcrack_core::expr::{BufferId, Node};
 use whipcrack_core::graph::Element;
-use whipcrack_core::plan::{Home, Kernel, Plan, Product, Role, RowLoop, Step};
+use whipcrack_core::plan::{Home, Kernel, Plan, Product, Role, RowLoop, Step, Store};
 
 use super::epilogue::{forward, only_store};
 use crate::rewrite::{Draft, Patch};
@@ -65,14 +65,21 @@ pub(super) fn prologue(draft: &Draft, at: usize) -> Vec<Patch> {
         let Kernel::Product(product @ Product { prologue: None, .. }) = &step.kernel else {
             return None;
         };
-        let producer = draft.private_producer(product.input)?;
+        let (input, producer) = (&draft.plan[product.input], draft.producer(product.input)?);
         let Kernel::Rows(rows) = &draft.step(producer).kernel else { return None };
         let lone = draft.plan.role == Role::Decode && step.rows.len(draft.plan.capacity) == 1;
-        let whole = rows.span == rows.width && rows.stores.len() == 1;
-        let fits = draft.plan[product.input].element == Element::Q8
-            && rows.width <= draft.capabilities.prologue_width;
-        let kernel = Kernel::Product(Product { prologue: Some(rows.clone()), ..product.clone() });
-        (lone && whole && fits).then_some(Patch { absorbed: vec![producer], kernel })
+        let room = Element::Q8.size_of(draft.capabilities.prologue_width);
+        let fits = matches!(input.element, Element::Q8 | Element::F32)
+            && input.element.size_of(input.width) <= room;
+
+        let first = rows.stores.iter().find(|store| store.buffer == product.input)?;
+        let needed = |store: &&Store| *store != first || draft.readers(product.input).len() > 1;
+        let stores =
+            [first].into_iter().chain(rows.stores.iter().filter(needed)).cloned().collect();
+        let prologue = Some(RowLoop { stores, ..rows.clone() });
+        let kernel = Kernel::Product(Product { prologue, ..product.clone() });
+        (lone && fits && rows.width == input.width)
+            .then_some(Patch { absorbed: vec![producer], kernel })
     };
     fuse().into_iter().collect()
 }

@@ -1,9 +1,11 @@
 //! Fusing chains of elementwise operations and row reductions into generated kernels.
 
 use whipcrack_core::expr::{BufferId, Expr, Node, Var};
+use whipcrack_core::graph::Element;
 use whipcrack_core::plan::{Kernel, RowLoop, Store};
 
 use crate::rewrite::{Draft, Patch};
+use crate::space::is_within_span;
 
 /// Takes into step `at` a row loop whose one result nothing else reads. Steps that only round
 /// activations are left to the passes for that.
@@ -20,7 +22,7 @@ pub(super) fn fuse(draft: &Draft, at: usize) -> Vec<Patch> {
             _ if consumer.operands().contains(&buffer) || draft.is_rounded(buffer) => None,
             _ if rows.reductions.is_empty() => inline(consumer, store),
             Kernel::Rows(_) if draft.step(producer).rows == draft.step(at).rows => {
-                chain(consumer, rows, store)
+                chain(consumer, rows, store).map(Kernel::Rows)
             }
             _ => None,
         };
@@ -29,39 +31,68 @@ pub(super) fn fuse(draft: &Draft, at: usize) -> Vec<Patch> {
     draft.reads(at).filter_map(absorb).collect()
 }
 
+/// Continues a row loop with the reductions of step `at`, although other steps read its result
+/// too. A norm, the residual sum that it feeds and the norm of that sum become one loop.
+pub(super) fn continued(draft: &Draft, at: usize) -> Vec<Patch> {
+    let consumer = draft.step(at);
+    if !matches!(&consumer.kernel, Kernel::Rows(rows) if !rows.reductions.is_empty()) {
+        return Vec::new();
+    }
+    let absorb = |buffer: BufferId| {
+        let producer = draft.producer(buffer).filter(|&at| draft.step(at).rows == consumer.rows)?;
+        let Kernel::Rows(first) = &draft.step(producer).kernel else { return None };
+        let store = first.stores.iter().find(|store| store.buffer == buffer && store.is_here())?;
+        let mut rows = chain(&consumer.kernel, first, store)?;
+        let needed = |store: &&Store| store.buffer != buffer || draft.readers(buffer).len() > 1;
+        rows.stores.extend(first.stores.iter().filter(needed).cloned());
+        matches!(draft.plan[buffer].element, Element::Word(_))
+            .then(|| Patch { absorbed: vec![producer], kernel: Kernel::Rows(rows) })
+    };
+    draft.reads(at).filter_map(absorb).collect()
+}
+
 /// Computes an elementwise result where it is needed, instead of loading it.
 fn inline(consumer: &Kernel, store: &Store) -> Option<Kernel> {
     store.is_here().then(|| {
         rewritten(consumer, |node| match node.node() {
-            Node::Load(buffer, [row, col]) if *buffer == store.buffer => {
-                Some(store.value.substitute(&[(Var::Row, row.clone()), (Var::Col, col.clone())]))
-            }
+            Node::Load(buffer, index) if *buffer == store.buffer => Some(value_at(store, index)),
             _ => None,
         })
     })
 }
 
 /// Runs the producer's reductions ahead of the consumer's, if the two loop over the same spans
-/// and each column reads only what the producer stored for it or for its span.
-fn chain(consumer: &Kernel, producer: &RowLoop, store: &Store) -> Option<Kernel> {
+/// and each column reads only what the producer stored within its span.
+fn chain(consumer: &Kernel, producer: &RowLoop, store: &Store) -> Option<RowLoop> {
     let stored_at = [store.row.clone(), store.col.clone()];
+    let nearby = |[row, col]: &[Expr; 2]| {
+        store.is_here() && row.is(Var::Row) && is_within_span(producer.span, col)
+    };
     let aligned = consumer
         .loads()
         .iter()
-        .all(|(buffer, index)| *buffer != store.buffer || *index == stored_at);
+        .all(|(buffer, index)| *buffer != store.buffer || *index == stored_at || nearby(index));
     let earlier = producer.reductions.len();
     let Kernel::Rows(mut rows) = rewritten(consumer, |node| match node.node() {
         Node::Var(Var::Acc(n)) => Some(Var::Acc(earlier + n).into()),
-        Node::Load(buffer, _) if *buffer == store.buffer => Some(store.value.clone()),
+        Node::Load(buffer, index) if *buffer == store.buffer => {
+            Some(if *index == stored_at { store.value.clone() } else { value_at(store, index) })
+        }
         _ => None,
     }) else {
         return None;
     };
-    let same_spans =
-        rows.width == producer.width && (rows.reductions.is_empty() || rows.span == producer.span);
-    rows.span = producer.span;
+    if rows.reductions.is_empty() {
+        rows.span = producer.span;
+    }
+    let same_spans = rows.width == producer.width && (earlier == 0 || rows.span == producer.span);
     rows.reductions.splice(..0, producer.reductions.iter().cloned());
-    (aligned && same_spans).then_some(Kernel::Rows(rows))
+    (aligned && same_spans).then_some(rows)
+}
+
+/// What a store that goes to its loop's own row and column leaves at an index.
+fn value_at(store: &Store, [row, col]: &[Expr; 2]) -> Expr {
+    store.value.substitute(&[(Var::Row, row.clone()), (Var::Col, col.clone())])
 }
 
 fn rewritten(kernel: &Kernel, rule: impl Fn(&Expr) -> Option<Expr>) -> Kernel {

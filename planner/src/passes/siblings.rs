@@ -1,6 +1,8 @@
-//! Merging the products of one input, such as the query, key and value projections.
+//! Merging steps that could run side by side, such as the query, key and value projections and
+//! the norms of their heads.
 
-use whipcrack_core::plan::{Kernel, Product};
+use whipcrack_core::expr::{Expr, Prim, Var};
+use whipcrack_core::plan::{Kernel, Product, Role, RowLoop, Store};
 
 use crate::rewrite::{Draft, Patch};
 
@@ -8,7 +10,7 @@ use crate::rewrite::{Draft, Patch};
 const MOST_SEGMENTS: usize = 4;
 
 /// Makes an earlier product's segments part of step `at`. Their formats may differ.
-pub(super) fn merge(draft: &Draft, at: usize) -> Vec<Patch> {
+pub(super) fn products(draft: &Draft, at: usize) -> Vec<Patch> {
     let own = &draft.step(at).kernel;
     let Kernel::Product(later) = own else { return Vec::new() };
     let merge = |&sibling: &usize| {
@@ -22,4 +24,54 @@ pub(super) fn merge(draft: &Draft, at: usize) -> Vec<Patch> {
         })
     };
     draft.readers(later.input).range(..at).rev().filter_map(merge).collect()
+}
+
+/// Lays a run of like reductions, which ends at step `at`, end to end in one loop. Each column then
+/// loads for all of them, which costs less than their launches only while rows are few.
+pub(super) fn row_loops(draft: &Draft, at: usize) -> Vec<Patch> {
+    let Some(last) = reducing(draft, at).filter(|_| draft.plan.role == Role::Decode) else {
+        return Vec::new();
+    };
+    let kinds = |rows: &RowLoop| Vec::from_iter(rows.reductions.iter().map(|(kind, _)| *kind));
+    let alike = |other: usize| {
+        let rows = reducing(draft, other).filter(|_| draft.step(other).rows == draft.step(at).rows);
+        rows.filter(|rows| rows.span == last.span && kinds(rows) == kinds(last))
+    };
+    if draft.after(at).next().and_then(alike).is_some() {
+        return Vec::new();
+    }
+    let (mut absorbed, mut loops) = (Vec::new(), vec![last]);
+    for earlier in draft.before(at).take(MOST_SEGMENTS - 1) {
+        let apart = absorbed.iter().chain([&at]).all(|&later| !draft.conflict(earlier, later));
+        let Some(rows) = alike(earlier).filter(|_| apart) else { break };
+        absorbed.push(earlier);
+        loops.insert(0, rows);
+    }
+    let patch = (loops.len() > 1).then(|| Patch { absorbed, kernel: end_to_end(&loops) });
+    patch.into_iter().collect()
+}
+
+fn reducing<'a>(draft: &'a Draft, at: usize) -> Option<&'a RowLoop> {
+    match &draft.step(at).kernel {
+        Kernel::Rows(rows) if !rows.reductions.is_empty() => Some(rows),
+        _ => None,
+    }
+}
+
+fn end_to_end(loops: &[&RowLoop]) -> Kernel {
+    let mut all = RowLoop { width: 0, stores: Vec::new(), ..loops[0].clone() };
+    for &&RowLoop { width, ref reductions, ref stores, .. } in loops {
+        let start = all.width;
+        // Outside its own columns a loop wraps round, so that its loads stay in bounds.
+        let col = [(Var::Col, (Var::Col + (start.next_multiple_of(width) - start)) % width)];
+        let own = (Var::Col - start).binary(Prim::Less, width);
+        for ((_, all), (_, term)) in all.reductions.iter_mut().zip(reductions) {
+            let term: Expr = term.substitute(&col);
+            *all = if start == 0 { term } else { own.select(term, &*all) };
+        }
+        let moved = stores.iter().map(|store| store.map(|expr| expr.substitute(&col)));
+        all.stores.extend(moved.map(|store| Store { when: &store.when & &own, ..store }));
+        all.width += width;
+    }
+    Kernel::Rows(all)
 }

@@ -1,7 +1,7 @@
 //! Schedules for attention.
 
 use whipcrack_core::expr::Scalar;
-use whipcrack_core::graph::PAGE;
+use whipcrack_core::graph::{Element, PAGE};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Attention, Role};
 
@@ -22,6 +22,7 @@ struct Heads {
     group: usize,
     /// Pages in the longest sequence.
     pages: usize,
+    window: Option<usize>,
 }
 
 impl Heads {
@@ -39,6 +40,7 @@ impl<'p> Job<'p> {
             kv_heads: keys / attention.head_size,
             group: queries / keys,
             pages,
+            window: attention.window,
         };
         match (self.plan.role, self.target.matrix_side) {
             (Role::Decode, _) => vec![self.splits(attention, heads), self.merge(attention, heads)],
@@ -132,8 +134,15 @@ impl<'p> Job<'p> {
         );
         source.constants(&[("TABLE", heads.pages)]);
         source.bind("queries", Binding::Buffer(attention.queries), "vec4<f32>");
-        source.bind("keys", Binding::Buffer(attention.keys), halves);
-        source.bind("values", Binding::Buffer(attention.values), halves);
+        source.constants(&[("CODED_BYTES", Element::Q8_0.size_of(heads.kv_heads * heads.size))]);
+        for (name, cache) in [("key", attention.keys), ("value", attention.values)] {
+            let coded = self.plan[cache].element == Element::Q8_0;
+            source.constant(&format!("{}S_CODED", name.to_uppercase()), "bool", coded);
+            for (view, element) in [("s", halves), ("_codes", "vec2<u32>"), ("_scales", "u32")] {
+                source.bind(&format!("{name}{view}"), Binding::Buffer(cache), element);
+            }
+        }
+        source.include(skeleton!("cache"));
         source.bind("pages", Binding::Buffer(attention.pages), "u32");
         hooks::value(&mut source, "sequence(row: u32) -> u32", &attention.sequence);
         source
@@ -146,6 +155,7 @@ impl<'p> Job<'p> {
             ("HEAD", heads.size),
             ("KV_HEADS", heads.kv_heads),
             ("GROUP", heads.group),
+            ("WINDOW", heads.window.unwrap_or(0)),
         ]);
         hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
         source.include(skeleton!("heads"));
@@ -165,8 +175,10 @@ fn most_queries(heads: Heads) -> usize {
     (4096 / heads.size).min(16)
 }
 
+/// The most splits that a row can see some of.
 fn split_count(heads: Heads) -> usize {
-    (heads.pages * PAGE).div_ceil(SPLIT)
+    let all = (heads.pages * PAGE).div_ceil(SPLIT);
+    heads.window.map_or(all, |window| all.min((window - 1).div_ceil(SPLIT) + 1))
 }
 
 fn workspace(source: &mut Source, heads: Heads) {

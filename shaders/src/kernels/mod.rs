@@ -6,7 +6,7 @@ mod product;
 use whipcrack_core::expr::Var;
 use whipcrack_core::graph::NO_PICK;
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{ArgMax, Gather, Kernel, Plan, RowLoop, Step};
+use whipcrack_core::plan::{ArgMax, Gather, Kernel, Largest, Plan, RowLoop, Step};
 
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
@@ -24,6 +24,7 @@ pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
         Kernel::Gather(gather) => vec![job.gather(gather)],
         Kernel::Attention(attention) => job.attention(attention),
         Kernel::ArgMax(argmax) => vec![job.argmax(argmax, false), job.argmax(argmax, true)],
+        Kernel::Largest(largest) => vec![job.largest(largest, false), job.largest(largest, true)],
     }
 }
 
@@ -85,6 +86,21 @@ impl<'p> Job<'p> {
         source.include(skeleton!("argmax"));
         let launch = source.launch("argmax", Grid::by_rows(if picking { 1 } else { parts }, 1));
         Launch { workspace: self.capacity() * parts * 8, ..launch }
+    }
+
+    fn largest(&self, largest: &Largest, merging: bool) -> Launch {
+        let (width, count) = (largest.width, largest.count);
+        let parts = width.div_ceil(4 * THREADS).min(THREADS / 4);
+        let each = if merging { parts * count } else { width.div_ceil(parts) }.div_ceil(THREADS);
+        let mut source = self.source(THREADS);
+        source.constants(&[("WIDTH", width), ("COUNT", count), ("PARTS", parts), ("EACH", each)]);
+        source.constant("MERGING", "bool", merging);
+        source.bind("workspace", Binding::Workspace, "u32");
+        hooks::value(&mut source, "value(row: u32, col: u32) -> f32", &largest.value);
+        hooks::epilogues(&mut source, &[&largest.stores], 1);
+        source.include(skeleton!("largest"));
+        let launch = source.launch("largest", Grid::by_rows(if merging { 1 } else { parts }, 1));
+        Launch { workspace: self.capacity() * parts * count * 4, ..launch }
     }
 }
 

@@ -44,24 +44,23 @@ impl Job<'_> {
             ("DEPTH", depth),
         ]);
 
-        match &product.prologue {
-            Some(prologue) => {
-                hooks::row_loop(&mut source, prologue, prologue.width, THREADS, true);
-                source.include(skeleton!("input_prologue"));
-            }
-            None if floats => {
-                source.bind("input", Binding::Buffer(product.input), "vec4<f32>");
-                source.include(skeleton!("input_floats"));
-            }
-            None => {
-                source.bind("input", Binding::Buffer(product.input), "vec4<u32>");
-                source.include(skeleton!("input_rounded"));
-            }
+        let piece = if floats { "vec4<f32>" } else { "vec4<u32>" };
+        if let Some(prologue) = &product.prologue {
+            let bytes = self.plan[product.input].element.size_of(prologue.width);
+            source.alias("Input", format!("array<{piece}, {}>", bytes / 16));
+            hooks::row_loop(&mut source, prologue, prologue.width, THREADS, true);
+            source.include(skeleton!("prologue"));
+        } else {
+            source.bind("input", Binding::Buffer(product.input), piece);
+            source.function("start_prologue()", "");
+            source.function("finish_prologue()", "");
         }
         if floats {
-            weights::floats(&mut source, &parts.matrices)
+            weights::floats(&mut source, &parts.matrices);
+            source.include(skeleton!("input_floats"));
         } else {
-            weights::codes(&mut source, &parts.matrices)
+            weights::codes(&mut source, &parts.matrices);
+            source.include(skeleton!("input_rounded"));
         }
         hooks::segment_widths(&mut source, &parts.widths);
         hooks::column_epilogues(&mut source, &parts.epilogues, batch);
