@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use whipcrack_core::gguf;
 use whipcrack_engine::{BackendChoice, Blueprint, Model, Options, Session, hub, read_text};
 
 use crate::progress::Progress;
@@ -53,6 +54,8 @@ impl Source {
         };
         let mut models: Vec<PathBuf> =
             entries.flatten().map(|entry| entry.path()).filter(is_model).collect();
+        models.sort();
+        models.dedup_by_key(|file| gguf::parts(&file.to_string_lossy()).swap_remove(0));
         match models.len() {
             1 => Ok(models.remove(0)),
             0 => bail!(

@@ -156,10 +156,42 @@ fn unsupported_types_open_and_are_all_named() {
 }
 
 #[test]
-fn a_part_of_a_split_model_is_refused() {
-    let mut metadata = metadata();
-    metadata.insert("split.count", 3_u16);
-    assert_says(parse(file(&metadata)).unwrap().require_supported(), "one of the 3 parts");
+fn a_split_model_opens_from_any_part_and_names_a_bad_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |n: u16| folder.path().join(format!("m-of-x-{:05}-of-00003.gguf", n + 1));
+    let save = |n: u16, stated: u16, names: &[&str]| {
+        let mut metadata = if n == 0 { metadata() } else { Metadata::default() };
+        metadata.insert("split.no", stated);
+        metadata.insert("split.count", 3_u16);
+        metadata.insert("split.tensors.count", 3_i32);
+        let tensors = names.iter().map(|&name| Tensor::from_f32(name, &[1], &[n.into()]));
+        gguf::write(fs::File::create(path(n)).unwrap(), &metadata, &Vec::from_iter(tensors))
+            .unwrap();
+    };
+    save(0, 0, &[]);
+    save(1, 1, &["a", "b"]);
+    assert_says(Gguf::open(&path(1)), "00003-of-00003.gguf: part 3 of the model's 3 is missing");
+    save(2, 1, &["c"]);
+    assert_says(Gguf::open(&path(0)), "00003-of-00003.gguf: this is not part 3");
+    save(2, 2, &["a"]);
+    assert_says(Gguf::open(&path(0)), "00003-of-00003.gguf: this is not part 3");
+    save(2, 2, &[]);
+    assert_says(Gguf::open(&path(0)), "hold 2 tensors, not 3");
+
+    save(2, 2, &["c"]);
+    let (link, copy) = (folder.path().join("link"), folder.path().join("copy.gguf"));
+    std::os::unix::fs::symlink(path(1), &link).unwrap();
+    for path in [path(0), path(1), path(2), link] {
+        let gguf = Gguf::open(&path).unwrap();
+        assert_eq!(
+            ["a", "b", "c"].map(|name| gguf.tensor(name).unwrap().to_f32()[0]),
+            [1., 1., 2.]
+        );
+        assert_eq!(gguf.metadata, metadata());
+    }
+    fs::copy(path(1), &copy).unwrap();
+    assert_says(Gguf::open(&copy), "copy.gguf: this is one of the 3 parts");
+    assert_says(parse(fs::read(copy).unwrap()).unwrap().require_supported(), "one of the 3 parts");
 }
 
 #[test]

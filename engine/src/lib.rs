@@ -43,6 +43,6 @@ pub use error::Error;
 pub use model::Model;
 pub use options::{BackendChoice, Options, Sampling};
 pub use session::{Blueprint, Footprint, Generation, Sequence, Session, StepTime};
-pub use text::{ChatTemplate, Decoder, Message, TextError, Tokenizer, read_text};
+pub use text::{ChatTemplate, Decoder, Message, Piece, Reply, TextError, Tokenizer, read_text};
 pub use whipcrack_core::backend::{Device, Kind};
 pub use whipcrack_core::plan::Role;

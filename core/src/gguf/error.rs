@@ -1,7 +1,7 @@
 //! What can be wrong with a GGUF file.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::formats;
 
@@ -47,12 +47,28 @@ pub enum Error {
     /// The file contradicts itself or exceeds a limit.
     #[error("the file is damaged: {0}; download it again")]
     Damaged(String),
-    /// The file is one part of several.
+    /// The file is one part of several, and its name does not lead to the others.
     #[error(
-        "this is one of the {parts} parts of a split model, which is not supported; join them \
-         with `llama-gguf-split --merge`"
+        "this is one of the {parts} parts of a split model; keep them in one folder, with names \
+         that end like -00001-of-{parts:05}.gguf"
     )]
     Split {
+        /// How many parts there are.
+        parts: usize,
+    },
+    /// A part of a split model is absent.
+    #[error("part {part} of the model's {parts} is missing; download it into the same folder")]
+    MissingPart {
+        /// Its number, from one.
+        part: usize,
+        /// How many parts there are.
+        parts: usize,
+    },
+    /// A file has the name of a part, and other contents.
+    #[error("this is not part {part} of the model's {parts}; download the parts again")]
+    StrayPart {
+        /// The number in its name.
+        part: usize,
         /// How many parts there are.
         parts: usize,
     },
@@ -79,4 +95,10 @@ pub enum Error {
         /// What it holds, abbreviated.
         found: String,
     },
+}
+
+impl Error {
+    pub(super) fn in_file(self, path: &Path) -> Self {
+        Self::InFile { path: path.into(), cause: self.into() }
+    }
 }

@@ -6,6 +6,7 @@
 mod error;
 mod metadata;
 mod read;
+mod split;
 mod value;
 mod write;
 
@@ -14,6 +15,7 @@ use std::path::Path;
 
 pub use error::Error;
 pub use metadata::{FromValue, Metadata};
+pub use split::parts;
 pub use value::{Array, Value};
 pub use write::{Entry, Writer, write};
 
@@ -43,10 +45,19 @@ pub struct Unsupported {
 }
 
 impl Gguf {
-    /// Maps and parses a file. Errors start with its path.
+    /// Maps and parses a file, or all the [parts] of the split model that it is one of. Errors
+    /// start with a path.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        let gguf = Self::open_one(path)?;
+        match gguf.metadata.optional("split.count").map_err(|cause| cause.in_file(path))? {
+            Some(count @ 2..) => split::join(path, count),
+            _ => Ok(gguf),
+        }
+    }
+
+    fn open_one(path: &Path) -> Result<Self, Error> {
         let gguf = crate::file::map(path).map_err(Error::Io).and_then(Self::from_bytes);
-        gguf.map_err(|cause| Error::InFile { path: path.into(), cause: cause.into() })
+        gguf.map_err(|cause| cause.in_file(path))
     }
 
     /// Parses a file's contents.

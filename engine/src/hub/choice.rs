@@ -2,31 +2,33 @@
 
 use std::collections::BTreeSet;
 
+use whipcrack_core::gguf::parts;
+
 use super::Error;
 
 const DEFAULT: &str = "Q4_K_M";
 
-/// The file that `quant` names, or `None` if no file is a GGUF model at all.
-pub fn gguf<'a>(
-    id: &str,
-    files: &'a [String],
-    quant: Option<&str>,
-) -> Result<Option<&'a str>, Error> {
-    let models = Vec::from_iter(files.iter().map(String::as_str).filter(|file| is_model(file)));
+/// The parts of the file that `quant` names, or `None` if no file is a GGUF model at all.
+pub fn gguf(id: &str, files: &[String], quant: Option<&str>) -> Result<Option<Vec<String>>, Error> {
+    let models =
+        BTreeSet::from_iter(files.iter().filter(|file| is_model(file)).map(|file| parts(file)));
     let wanted = quant.unwrap_or(DEFAULT);
-    let matches = models.iter().filter(|file| mentions(file, wanted));
+    let matches = models.iter().filter(|parts| mentions(&parts[0], wanted));
     let only = models.first().filter(|_| quant.is_none() && models.len() == 1);
-    match matches.min_by_key(|file| (whole_name(file).is_some(), file.len())).or(only) {
-        Some(&file) if whole_name(file).is_some() => Err(Error::Split(file.into())),
-        None if !models.is_empty() => {
-            let choices = BTreeSet::from_iter(models.into_iter().map(label));
+    match matches.min_by_key(|parts| (parts.len(), parts[0].len())).or(only) {
+        Some(parts) => match parts.iter().find(|part| !files.contains(part)) {
+            Some(part) => Err(Error::MissingPart { id: id.into(), part: part.clone() }),
+            None => Ok(Some(parts.clone())),
+        },
+        None if models.is_empty() => Ok(None),
+        None => {
+            let choices = BTreeSet::from_iter(models.iter().map(|parts| label(parts)));
             Err(Error::NoMatch {
                 id: id.into(),
                 quant: wanted.into(),
                 choices: Vec::from_iter(choices),
             })
         }
-        file => Ok(file.copied()),
     }
 }
 
@@ -45,14 +47,9 @@ fn mentions(file: &str, quant: &str) -> bool {
     })
 }
 
-/// The `NAME` of a part called `NAME-00001-of-00003.gguf`.
-fn whole_name(file: &str) -> Option<&str> {
-    let (name, part) = file.rsplit_once("-of-")?.0.rsplit_once('-')?;
-    (part.len() == 5 && part.bytes().all(|byte| byte.is_ascii_digit())).then_some(name)
-}
-
-/// What to ask for to get a file: by custom, the last word of its name.
-fn label(file: &str) -> String {
-    let name = whole_name(file).or(file.strip_suffix(".gguf")).unwrap_or(file);
+/// What to ask for to get a model: by custom, the last word of its name.
+fn label(parts: &[String]) -> String {
+    let name = parts[0].strip_suffix(".gguf").unwrap_or(&parts[0]);
+    let name = name.rsplit_once("-00001-of-").map_or(name, |(name, _)| name);
     name.rsplit(['-', '.', '/']).next().unwrap_or(name).into()
 }

@@ -49,9 +49,14 @@ pub enum Error {
         /// What there is.
         choices: Vec<String>,
     },
-    /// The file asked for comes in several parts.
-    #[error("{0} is part of a split model, which is not supported; choose a smaller QUANT")]
-    Split(String),
+    /// The repository has only some parts of a split model.
+    #[error("{id} lacks {part}, a part of that model; choose another QUANT")]
+    MissingPart {
+        /// The repository.
+        id: String,
+        /// The absent file.
+        part: String,
+    },
     /// A cache cannot be written.
     #[error("cannot write {}: {cause}; make room there, or move the cache", path.display())]
     Cache {

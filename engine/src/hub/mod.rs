@@ -20,7 +20,8 @@ use self::settings::Settings;
 /// Is told what is under way, how many of its bytes are done, and how many there are.
 pub type Progress<'a> = dyn FnMut(&str, u64, u64) + 'a;
 
-/// The path of a GGUF file for `spec`, which is `OWNER/NAME` or `OWNER/NAME:QUANT`.
+/// The path of a GGUF file for `spec`, which is `OWNER/NAME` or `OWNER/NAME:QUANT`. All the
+/// parts of a split model are fetched.
 ///
 /// `QUANT` picks among a repository's GGUF files (by default Q4_K_M, or the only one), or else
 /// names the type to convert its safetensors to (by default Q8_0). When the Hub is out of reach,
@@ -48,7 +49,7 @@ fn fetch_with(settings: &Settings, spec: &str, progress: &mut Progress) -> Resul
     };
     for revision in repository.cached() {
         match repository.model(&revision, quant, progress) {
-            Err(Error::NoMatch { .. } | Error::NoModel(_)) => {}
+            Err(Error::NoMatch { .. } | Error::MissingPart { .. } | Error::NoModel(_)) => {}
             model => return model,
         }
     }

@@ -91,8 +91,9 @@ impl<'a> Repository<'a> {
         quant: Option<&str>,
         progress: &mut Progress,
     ) -> Result<PathBuf, Error> {
-        if let Some(name) = choice::gguf(self.id, &revision.files, quant)? {
-            return self.file(revision, name, progress);
+        if let Some(parts) = choice::gguf(self.id, &revision.files, quant)? {
+            let paths = parts.iter().map(|name| self.file(revision, name, progress));
+            return Ok(paths.collect::<Result<Vec<_>, _>>()?.swap_remove(0));
         }
         let kind = quant.map_or(Ok(FileType::Q8_0), str::parse);
         let has = |name: &str| revision.files.iter().any(|file| file == name);

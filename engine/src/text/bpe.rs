@@ -1,11 +1,10 @@
 //! Byte-level BPE: words start as bytes, and a ranked list says which pairs of tokens merge.
 
-use hashbrown::HashMap;
 use whipcrack_core::gguf::Metadata;
 
 use super::{
     TextError,
-    merge::{Merge, Merger, Symbol},
+    merge::{Merger, Merges, Symbol},
     split::{Family, Splitter},
     vocabulary::Vocabulary,
 };
@@ -28,7 +27,7 @@ pub struct Bpe {
     splitter: Splitter,
     /// Some vocabularies lack the bytes that their training text lacked.
     bytes: [Option<u32>; 256],
-    merges: HashMap<(u32, u32), Merge>,
+    merges: Merges,
 }
 
 impl Bpe {
@@ -39,23 +38,7 @@ impl Bpe {
             "default"
         }))?;
 
-        let lines: &[String] = metadata.get("tokenizer.ggml.merges")?;
-        let mut merges = HashMap::with_capacity(lines.len());
-        let mut joined = String::new();
-        // A line is two spellings and a space. One that is not about text tokens cannot apply.
-        let mut parse = |line: &str| {
-            let (left, right) = line.split_once(' ')?;
-            joined.clear();
-            joined.extend([left, right]);
-            let pair = (vocabulary.text_token(left)?, vocabulary.text_token(right)?);
-            Some((pair, vocabulary.text_token(&joined)?))
-        };
-        for (rank, line) in (0..=u32::MAX).zip(lines) {
-            if let Some((pair, token)) = parse(line) {
-                merges.entry(pair).or_insert(Merge { rank, token });
-            }
-        }
-
+        let merges = Merges::from_metadata(metadata, vocabulary)?;
         let bytes = ALPHABET.map(|letter| vocabulary.text_token(letter.encode_utf8(&mut [0; 4])));
         Ok(Self { family, splitter: family.splitter(), bytes, merges })
     }
@@ -77,7 +60,7 @@ impl Bpe {
                 end: start + 1,
                 token: self.bytes[usize::from(byte)],
             });
-            let rule = |a: Symbol, b: Symbol| self.merges.get(&(a.token?, b.token?)).copied();
+            let rule = |left, right| self.merges.of(left, right);
             tokens.extend(merger.run(symbols, rule).filter_map(|symbol| symbol.token));
         });
     }

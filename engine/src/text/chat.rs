@@ -43,15 +43,22 @@ impl Message {
 pub struct ChatTemplate {
     jinja: Jinja,
     source: String,
+    thinking: Option<bool>,
 }
 
 impl ChatTemplate {
     /// Compiles the template that a model carries. A base model has none.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>, TextError> {
         let source = metadata.optional::<&str>("tokenizer.chat_template")?;
-        let compile =
-            |source: &str| Ok(Self { jinja: Jinja::compile(source)?, source: source.into() });
+        let compile = |source: &str| {
+            Ok(Self { jinja: Jinja::compile(source)?, source: source.into(), thinking: None })
+        };
         source.filter(|source| !source.trim().is_empty()).map(compile).transpose()
+    }
+
+    /// Asks the model to think before it answers, or not to, if its template offers the choice.
+    pub fn set_thinking(&mut self, enabled: bool) {
+        self.thinking = Some(enabled);
     }
 
     /// The prompt for the assistant's next turn, as text.
@@ -106,6 +113,7 @@ impl ChatTemplate {
             add_generation_prompt => true,
             bos_token => spelling(tokenizer.bos()),
             eos_token => spelling(tokenizer.eos),
+            enable_thinking => self.thinking.map_or(Value::UNDEFINED, Value::from),
             tools => (),
             documents => (),
         })

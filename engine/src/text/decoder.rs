@@ -6,7 +6,7 @@ use super::Tokenizer;
 ///
 /// The pieces add up to the lossy UTF-8 reading of all the tokens' bytes: what cannot be a
 /// character becomes U+FFFD. The text continues whatever came before it, so a leading space is
-/// kept. Control tokens and ids beyond the vocabulary print nothing.
+/// kept. Ids beyond the vocabulary print nothing, nor do control tokens but those around a thought.
 #[derive(Clone, Debug)]
 pub struct Decoder<'a> {
     tokenizer: &'a Tokenizer,

@@ -5,6 +5,11 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
+use hashbrown::HashMap;
+use whipcrack_core::gguf::Metadata;
+
+use super::{TextError, vocabulary::Vocabulary};
+
 /// A span of the text being merged, and its token if the vocabulary has one.
 #[derive(Clone, Copy)]
 pub struct Symbol {
@@ -18,6 +23,35 @@ pub struct Symbol {
 pub struct Merge {
     pub rank: u32,
     pub token: u32,
+}
+
+/// A vocabulary's ranked list of the pairs of tokens that merge.
+pub struct Merges(HashMap<(u32, u32), Merge>);
+
+impl Merges {
+    pub fn from_metadata(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self, TextError> {
+        let lines: &[String] = metadata.get("tokenizer.ggml.merges")?;
+        let mut merges = HashMap::with_capacity(lines.len());
+        let mut joined = String::new();
+        // A line is two spellings and a space. One that is not about text tokens cannot apply.
+        let mut parse = |line: &str| {
+            let (left, right) = line.split_once(' ')?;
+            joined.clear();
+            joined.extend([left, right]);
+            let pair = (vocabulary.text_token(left)?, vocabulary.text_token(right)?);
+            Some((pair, vocabulary.text_token(&joined)?))
+        };
+        for (rank, line) in (0..=u32::MAX).zip(lines) {
+            if let Some((pair, token)) = parse(line) {
+                merges.entry(pair).or_insert(Merge { rank, token });
+            }
+        }
+        Ok(Self(merges))
+    }
+
+    pub fn of(&self, left: Symbol, right: Symbol) -> Option<Merge> {
+        self.0.get(&(left.token?, right.token?)).copied()
+    }
 }
 
 /// A link past either end of the list, or out of a symbol that has been absorbed.

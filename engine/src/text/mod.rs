@@ -11,6 +11,7 @@ mod file;
 mod jinja;
 mod json;
 mod merge;
+mod reply;
 mod sentencepiece;
 mod split;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use self::{
     chat::{ChatTemplate, Message},
     decoder::Decoder,
     file::read_text,
+    reply::{Piece, Reply},
     tokenizer::Tokenizer,
 };
 

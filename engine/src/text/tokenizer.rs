@@ -8,6 +8,7 @@ use whipcrack_core::gguf::Metadata;
 use super::{
     Decoder, TextError,
     bpe::{self, Bpe},
+    reply::THINKING,
     sentencepiece::{self, SentencePiece},
     vocabulary::{Kind, Vocabulary},
 };
@@ -50,17 +51,24 @@ impl Tokenizer {
             }
             "llama" => {
                 let model =
-                    SentencePiece::new(metadata, &vocabulary, special("unknown", Some(0))?)?;
+                    SentencePiece::scored(metadata, &vocabulary, special("unknown", Some(0))?)?;
                 (Model::SentencePiece(model.into()), true, Some(1), Some(2))
             }
+            "gemma4" => {
+                let model = SentencePiece::listed(metadata, &vocabulary)?;
+                (Model::SentencePiece(model.into()), true, None, None)
+            }
             _ => {
-                let supported = "gpt2 (byte-level BPE), llama (SentencePiece)".into();
+                let supported = "gpt2 (byte-level BPE), llama (SentencePiece), gemma4".into();
                 let name = name.into();
                 return Err(TextError::Unsupported { what: "tokenizer", name, supported });
             }
         };
         let (bos, eos) = (special("bos", bos)?, special("eos", eos)?);
-        let adds_bos = metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
+        // Some Gemma 4 files wrongly say that they need no BOS.
+        let stated =
+            metadata.optional("tokenizer.ggml.add_bos_token")?.filter(|_| name != "gemma4");
+        let adds_bos = stated.unwrap_or(adds_bos);
         let adds_eos = metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
         if adds_bos && bos.is_none() {
             return Err(TextError::Vocabulary("it asks for a BOS token and has none".into()));
@@ -185,8 +193,9 @@ impl Tokenizer {
     pub(super) fn print(&self, token: u32, bytes: &mut Vec<u8>) {
         let spelling = || self.vocabulary.spelling(token);
         match (self.vocabulary.kind(token), &self.model) {
-            (Kind::Control | Kind::Unused, _) => {}
-            (Kind::UserDefined, _) => bytes.extend(spelling().bytes()),
+            (Kind::Unused, _) => {}
+            (Kind::Control, _) if !THINKING.as_flattened().contains(&spelling()) => {}
+            (Kind::Control | Kind::UserDefined, _) => bytes.extend(spelling().bytes()),
             (Kind::Byte, _) => {
                 bytes.extend(spelling().get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
             }

@@ -9,7 +9,7 @@ use super::TextError;
 
 /// Spellings that end a turn or a document. Many files declare only one of theirs as the end of
 /// sequence, and some leave them typed as ordinary text.
-const END_SPELLINGS: [&str; 13] = [
+const END_SPELLINGS: [&str; 14] = [
     "</s>",
     "<EOT>",
     "<end_of_turn>",
@@ -22,6 +22,7 @@ const END_SPELLINGS: [&str; 13] = [
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
 
@@ -30,7 +31,7 @@ const END_SPELLINGS: [&str; 13] = [
 pub enum Kind {
     /// Made by merging, and spelled in the tokenizer's own alphabet.
     Normal,
-    /// A marker that structures a prompt. It prints nothing.
+    /// A marker that structures a prompt. It prints nothing, unless it frames a thought.
     Control,
     /// A marker that is also text, such as `<think>`: always matched whole, printed as spelled.
     UserDefined,
@@ -88,7 +89,10 @@ impl Vocabulary {
 
         let text = spellings.concat();
         let mut vocabulary = Self { text, bounds, kinds, by_spelling, hasher, ends: Vec::new() };
-        vocabulary.ends = END_SPELLINGS.iter().filter_map(|end| vocabulary.find(end)).collect();
+        // Gemma's vocabularies, which end with `<eos>`, have `</s>` as a tag of HTML.
+        let is_html = |end: &str| end == "</s>" && vocabulary.find("<eos>").is_some();
+        let ends = END_SPELLINGS.into_iter().filter(|end| !is_html(end));
+        vocabulary.ends = ends.filter_map(|end| vocabulary.find(end)).collect();
         for &end in &vocabulary.ends {
             vocabulary.kinds[end as usize] = Kind::Control;
         }

@@ -90,9 +90,23 @@ fn a_quant_picks_exactly_its_file() {
     for absent in [":Q6_K", ":F16", ":F32"] {
         world.assert_fails(absent, "with one of BF16, Q5_0, Q6_K_L, Q8_0, q4_k_m");
     }
-    world.assert_fails(":q8_0", "split model");
     assert_eq!(world.hub().downloads.len(), 3);
     assert_eq!(World::of(&["only-Q8_0.gguf", "mmproj.gguf"]).read(""), "only-Q8_0.gguf");
+}
+
+#[test]
+fn every_part_of_a_split_model_is_fetched() {
+    let parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
+    World::of(&parts[1..]).assert_fails("", &format!("lacks {}", parts[0]));
+    let mut world = World::of(&parts);
+    assert_eq!(world.read(""), parts[0]);
+    let second = world.fetch(":q8_0").unwrap().with_file_name(&parts[1][5..]);
+    assert_eq!(fs::read_to_string(&second).unwrap(), parts[1]);
+
+    world.variables.insert("HF_HUB_OFFLINE", "1".into());
+    assert_eq!(world.read(""), parts[0]);
+    fs::remove_file(second).unwrap();
+    world.assert_fails("", "not in the cache");
 }
 
 #[test]

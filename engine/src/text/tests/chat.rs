@@ -121,6 +121,15 @@ fn templates_render_as_in_transformers() {
 }
 
 #[test]
+fn thinking_is_left_to_the_template_unless_it_is_set() {
+    let mut template = compile("{{ enable_thinking is defined }} {{ enable_thinking }}").unwrap();
+    let tokenizer = load(&bpe("qwen2"));
+    assert_eq!(template.render(&tokenizer, &[]).unwrap(), "False ");
+    template.set_thinking(false);
+    assert_eq!(template.render(&tokenizer, &[]).unwrap(), "True False");
+}
+
+#[test]
 fn a_failing_template_is_an_error() {
     let too_much = "too much time or memory";
     for (source, cause) in [

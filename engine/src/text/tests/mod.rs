@@ -1,6 +1,7 @@
 //! Tests through the public interface, on small vocabularies built here.
 
 mod chat;
+mod reply;
 mod tokenizer;
 
 use whipcrack_core::gguf::Metadata;
@@ -47,6 +48,24 @@ fn sentencepiece() -> Metadata {
     metadata.insert("tokenizer.ggml.tokens", tokens);
     metadata.insert("tokenizer.ggml.token_type", types);
     metadata.insert("tokenizer.ggml.scores", scores);
+    metadata
+}
+
+/// Gemma 4's kind. Its scores would merge otherwise than its list does.
+fn gemma4() -> Metadata {
+    let mut metadata = sentencepiece();
+    let mut tokens = metadata.get::<&[String]>("tokenizer.ggml.tokens").unwrap().to_vec();
+    let mut types = metadata.get::<&[i32]>("tokenizer.ggml.token_type").unwrap().to_vec();
+    tokens.extend(["\n", "\n\n", "\n\n\n", "a\n", "<eos>", "<turn|>"].map(String::from));
+    types.resize(tokens.len(), 1);
+    types[2] = 1;
+    let merges = ["a \n", "a b", "b c", "▁ a", "\n \n", "a a", "▁ ▁"];
+    metadata.insert("tokenizer.ggml.model", "gemma4");
+    metadata.insert("tokenizer.ggml.tokens", tokens);
+    metadata.insert("tokenizer.ggml.token_type", types);
+    metadata.insert("tokenizer.ggml.merges", merges.map(String::from).to_vec());
+    metadata.insert("tokenizer.ggml.bos_token_id", 1_u32);
+    metadata.insert("tokenizer.ggml.add_bos_token", false);
     metadata
 }
 

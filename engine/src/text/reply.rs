@@ -1,0 +1,165 @@
+//! A model's reply, as it streams: cut at the first stop string, and with its thinking set apart.
+
+use std::mem;
+
+use super::{Decoder, Tokenizer};
+
+/// What opens and closes the thinking with which some models begin a reply.
+pub(super) const THINKING: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];
+
+/// Gemma names its channel after the opening marker.
+const CHANNEL: &str = "<|channel>thought";
+
+/// Turns generated tokens into text. However the text is cut into tokens, the pieces add up to the
+/// same thought and the same answer: what may be the start of a marker is held back until it is not.
+#[derive(Debug)]
+pub struct Reply<'a> {
+    tokenizer: &'a Tokenizer,
+    decoder: Decoder<'a>,
+    stops: Scanner,
+    stage: Stage,
+    /// Whether whitespace is being skipped, as it is after each marker.
+    trims: bool,
+    ended: bool,
+}
+
+/// Some more of a reply.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    /// Of the model's thinking, without its markers. It all comes before the answer.
+    pub thought: String,
+    /// Of the answer.
+    pub answer: String,
+}
+
+#[derive(Debug)]
+enum Stage {
+    /// All the text so far, which may yet open a thought.
+    Opening(String),
+    Thinking(Scanner),
+    Answering,
+}
+
+impl<'a> Reply<'a> {
+    /// A continuation of raw text: all of it is answer, up to the first of `stops`.
+    pub fn raw(tokenizer: &'a Tokenizer, stops: &[String]) -> Self {
+        let (decoder, stops) = (tokenizer.decoder(), Scanner::new(stops));
+        Self { tokenizer, decoder, stops, stage: Stage::Answering, trims: false, ended: false }
+    }
+
+    /// The assistant's turn after a chat template's `prompt`, which may have opened a thought.
+    pub fn to(prompt: &[u32], tokenizer: &'a Tokenizer, stops: &[String]) -> Self {
+        let mut decoder = tokenizer.decoder();
+        let last = &prompt[prompt.len().saturating_sub(CHANNEL.len())..];
+        let tail: String = last.iter().map(|&token| decoder.push(token)).collect();
+        // After a closing control token, such as Mistral's `[/INST]`, the opener is a message's.
+        let is_closed = last.last().is_some_and(|&token| decoder.push(token).is_empty());
+        let open = markers().find(|[opener, _]| tail.trim_end().ends_with(opener) && !is_closed);
+        let thinking = open.map(|[_, closer]| Stage::Thinking(Scanner::new(&[closer])));
+        let stage = thinking.unwrap_or(Stage::Opening(String::new()));
+        Self { stage, trims: open.is_some(), ..Self::raw(tokenizer, stops) }
+    }
+
+    /// The text that `token` settles, which may be none.
+    pub fn push(&mut self, token: u32) -> Piece {
+        if self.ended || self.tokenizer.ends_generation(token) {
+            return self.finish();
+        }
+        let text = self.decoder.push(token);
+        self.scan(&text, false)
+    }
+
+    /// Whether the model has ended its turn or written a stop string, or the reply was finished.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Ends the reply, and gives up what was held back.
+    pub fn finish(&mut self) -> Piece {
+        if self.ended {
+            return Piece::default();
+        }
+        let text = self.decoder.finish();
+        self.scan(&text, true)
+    }
+
+    fn scan(&mut self, text: &str, is_last: bool) -> Piece {
+        let mut settled = String::new();
+        self.ended = text.chars().any(|c| self.stops.push(c, &mut settled)) || is_last;
+        if self.ended {
+            settled += &self.stops.held;
+        }
+        let mut piece = Piece::default();
+        settled.chars().for_each(|c| self.sort(c, &mut piece));
+        match &self.stage {
+            Stage::Opening(held) if self.ended => piece.answer += held,
+            Stage::Thinking(closer) if self.ended => piece.thought += &closer.held,
+            _ => {}
+        }
+        piece
+    }
+
+    /// Gives a character to the thought or to the answer.
+    fn sort(&mut self, c: char, piece: &mut Piece) {
+        self.trims &= c.is_whitespace();
+        match &mut self.stage {
+            _ if self.trims => {}
+            Stage::Answering => piece.answer.push(c),
+            Stage::Thinking(closer) => {
+                if closer.push(c, &mut piece.thought) {
+                    (self.stage, self.trims) = (Stage::Answering, true);
+                }
+            }
+            Stage::Opening(held) => {
+                held.push(c);
+                let start = held.trim_start();
+                match markers().find(|[opener, _]| opener.starts_with(start)) {
+                    Some([opener, closer]) if opener == start => {
+                        (self.stage, self.trims) = (Stage::Thinking(Scanner::new(&[closer])), true);
+                    }
+                    Some(_) => {}
+                    None => {
+                        piece.answer += held;
+                        self.stage = Stage::Answering;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn markers() -> impl Iterator<Item = [&'static str; 2]> {
+    let named = |opener| if CHANNEL.starts_with(opener) { CHANNEL } else { opener };
+    THINKING.into_iter().map(move |[opener, closer]| [named(opener), closer])
+}
+
+/// Looks for whichever of some strings ends first in a stream of characters.
+#[derive(Debug)]
+struct Scanner {
+    sought: Vec<String>,
+    /// The longest end of the stream that starts one of them.
+    held: String,
+}
+
+impl Scanner {
+    fn new(sought: &[impl AsRef<str>]) -> Self {
+        let sought = sought.iter().map(AsRef::as_ref).filter(|text| !text.is_empty());
+        Self { sought: sought.map(String::from).collect(), held: String::new() }
+    }
+
+    /// Whether `c` completes a string. What is now known to come before any goes to `before`.
+    fn push(&mut self, c: char, before: &mut String) -> bool {
+        self.held.push(c);
+        let found = self.sought.iter().filter(|&text| self.held.ends_with(text));
+        if let Some(len) = found.map(String::len).max() {
+            let held = mem::take(&mut self.held);
+            *before += &held[..held.len() - len];
+            return true;
+        }
+        let may_start = |&at: &usize| self.sought.iter().any(|s| s.starts_with(&self.held[at..]));
+        let start = self.held.char_indices().map(|(at, _)| at).find(may_start);
+        before.extend(self.held.drain(..start.unwrap_or(self.held.len())));
+        false
+    }
+}
