@@ -6,14 +6,21 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::Args;
 use whipcrack_core::gguf;
-use whipcrack_engine::{BackendChoice, Blueprint, Model, Options, Session, hub, read_text};
+use whipcrack_engine::{
+    BackendChoice, Blueprint, CacheType, Model, Options, Session, hub, read_text,
+};
 
 use crate::progress::Progress;
 
 /// llama.cpp spells some long flags with one dash, which clap would read as several short ones.
 pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    const SPELLINGS: [(&str, &str); 3] =
-        [("-hf", "--hf-repo"), ("-ub", "--ubatch-size"), ("-sys", "--system-prompt")];
+    const SPELLINGS: [(&str, &str); 5] = [
+        ("-hf", "--hf-repo"),
+        ("-ub", "--ubatch-size"),
+        ("-sys", "--system-prompt"),
+        ("-ctk", "--cache-type-k"),
+        ("-ctv", "--cache-type-v"),
+    ];
     const TAKE_TEXT: [&str; 3] = ["-p", "--prompt", "--system-prompt"];
     let mut respelled: Vec<OsString> = Vec::new();
     for arg in args {
@@ -116,6 +123,12 @@ pub struct Setup {
     /// Tokens in the context; 0 for the model's whole training length
     #[arg(short, long, value_name = "TOKENS")]
     ctx_size: Option<usize>,
+    /// How the cache holds keys: f16 or q8_0; also spelled -ctk
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    cache_type_k: CacheType,
+    /// How the cache holds values: f16 or q8_0; also spelled -ctv
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    cache_type_v: CacheType,
     /// Prompt tokens computed at once, which changes no result; also spelled -ub
     #[arg(long, value_name = "TOKENS", default_value_t = 512)]
     ubatch_size: usize,
@@ -128,6 +141,7 @@ impl Setup {
         let mut options = self.hardware.options();
         options.context =
             self.ctx_size.map(|size| if size == 0 { model.trained_context() } else { size });
+        (options.key_type, options.value_type) = (self.cache_type_k, self.cache_type_v);
         options.chunk = self.ubatch_size;
         options
     }

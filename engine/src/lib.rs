@@ -35,13 +35,15 @@ pub mod hub;
 mod model;
 mod models;
 mod options;
+mod sampling;
 mod session;
 mod text;
 
 pub use backends::{devices, read_bandwidth, switches};
 pub use error::Error;
 pub use model::Model;
-pub use options::{BackendChoice, Options, Sampling};
+pub use options::{BackendChoice, CacheType, Options};
+pub use sampling::{LogProbabilities, Sampling};
 pub use session::{Blueprint, Footprint, Generation, Sequence, Session, StepTime};
 pub use text::{ChatTemplate, Decoder, Message, Piece, Reply, TextError, Tokenizer, read_text};
 pub use whipcrack_core::backend::{Device, Kind};

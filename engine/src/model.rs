@@ -24,7 +24,7 @@ impl Model {
     pub(crate) fn new(gguf: Gguf) -> Result<Self, Error> {
         let family = models::find(gguf.metadata.get("general.architecture")?)?;
         gguf.require_supported()?;
-        Ok(Self { config: Config::read(&gguf, family.architecture)?, family, gguf })
+        Ok(Self { config: Config::read(&gguf, family)?, family, gguf })
     }
 
     /// Builds the file's tokenizer.

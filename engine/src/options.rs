@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use whipcrack_core::graph::Element;
+
 /// How a [`Session`](crate::Session) is set up. Start from the default and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -13,6 +15,10 @@ pub struct Options {
     /// Positions in the KV cache, shared by all sequences. By default, the model's training length
     /// up to 8192, halved until it fits the device.
     pub context: Option<usize>,
+    /// How the cache holds keys.
+    pub key_type: CacheType,
+    /// How the cache holds values.
+    pub value_type: CacheType,
     /// The most prompt tokens that are computed at once. It changes no result.
     pub chunk: usize,
     /// The most sequences that are alive at once.
@@ -34,6 +40,8 @@ impl Default for Options {
             backend: BackendChoice::Auto,
             device: None,
             context: None,
+            key_type: CacheType::F16,
+            value_type: CacheType::F16,
             chunk: 512,
             sequences: 1,
             all_logits: false,
@@ -75,18 +83,33 @@ impl FromStr for BackendChoice {
     }
 }
 
-/// How a sequence's tokens are picked. A pick depends on the logits, the seed and the position,
-/// and on nothing else.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How a KV cache holds keys or values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Sampling {
-    /// Divides the logits before the softmax; zero picks the likeliest token.
-    pub temperature: f32,
-    /// Chooses among the possible draws.
-    pub seed: u32,
+pub enum CacheType {
+    /// Half-precision floats.
+    F16,
+    /// Bytes with a scale for every 32, in little over half the memory.
+    Q8_0,
 }
 
-impl Sampling {
-    /// Always the likeliest token.
-    pub const GREEDY: Self = Self { temperature: 0.0, seed: 0 };
+impl CacheType {
+    pub(crate) fn element(self) -> Element {
+        match self {
+            Self::F16 => Element::F16,
+            Self::Q8_0 => Element::Q8_0,
+        }
+    }
+}
+
+impl FromStr for CacheType {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "f16" => Ok(Self::F16),
+            "q8_0" => Ok(Self::Q8_0),
+            _ => Err("the cache types are f16 and q8_0"),
+        }
+    }
 }

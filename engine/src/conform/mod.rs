@@ -2,10 +2,12 @@
 //! against the reference; and checks the promises about equal bits.
 
 mod attention;
+mod bits;
 mod families;
 mod graphs;
 mod operations;
 mod products;
+mod sampling;
 mod tiny;
 
 use std::sync::Arc;
@@ -79,10 +81,17 @@ pub fn plans(
 }
 
 fn cases() -> Vec<Case> {
-    [operations::cases, products::cases, attention::cases, families::cases]
-        .into_iter()
-        .flat_map(|cases| cases())
-        .collect()
+    [
+        operations::cases,
+        products::cases,
+        attention::cases,
+        families::cases,
+        bits::cases,
+        sampling::cases,
+    ]
+    .into_iter()
+    .flat_map(|cases| cases())
+    .collect()
 }
 
 /// The backend under test, and the passes to leave out.

@@ -56,8 +56,9 @@ fn family(config: &Value) -> Result<&'static Family, Error> {
         return Err(Error::Unsupported("a checkpoint that is already quantized".into()));
     }
     let class = config["architectures"][0].as_str().unwrap_or("an unnamed architecture");
-    models::ALL.iter().copied().find(|family| family.class == class).ok_or_else(|| {
-        let known = Vec::from_iter(models::ALL.iter().map(|family| family.class)).join(", ");
+    models::ALL.iter().copied().find(|family| family.classes.contains(&class)).ok_or_else(|| {
+        let known = Vec::from_iter(models::ALL.iter().flat_map(|family| family.classes).copied())
+            .join(", ");
         Error::Unsupported(format!("{class}, only {known}"))
     })
 }
@@ -87,7 +88,7 @@ fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec
     };
     take("model.embed_tokens", "", "token_embd")?;
     for layer in 0..config.num_hidden_layers.max(1) {
-        for (source, module) in family.layer {
+        for (source, module) in family.layer.concat() {
             take(&format!("model.layers.{layer}.{source}"), &format!("blk.{layer}."), module)?;
         }
     }

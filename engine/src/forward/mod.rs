@@ -1,14 +1,21 @@
 //! The graph of one step: what families build on, and what surrounds their equations.
 
+mod cache;
 mod config;
+mod layer;
 mod rope;
-mod sampler;
 
+pub(crate) use cache::{Cache, Reach};
 pub(crate) use config::Config;
-pub(crate) use rope::RopeTable;
-use whipcrack_core::graph::{Attention, Builder, Dim, Element, Graph, Op, PAGE, Shape, Value};
+pub(crate) use layer::Layer;
+use whipcrack_core::gguf::Gguf;
+use whipcrack_core::graph::{Builder, Dim, Element, Graph, Shape, Value};
 use whipcrack_core::plan::Role;
+use whipcrack_core::tensor::Tensor;
 
+use self::cache::Paging;
+use self::config::Keys;
+use crate::sampling::device::Sampler;
 use crate::{Error, Model};
 
 /// The names of the state that the host writes and reads.
@@ -23,96 +30,95 @@ pub(crate) mod state {
     pub const OUTPUTS: &str = "outputs";
     /// Each sequence's pages.
     pub const PAGES: &str = "pages";
-    /// Each sequence's temperature.
-    pub const TEMPERATURES: &str = "temperatures";
-    /// Each sequence's seed.
-    pub const SEEDS: &str = "seeds";
+    /// The same for sliding layers. Only the entries of the window are current.
+    pub const SLIDING_PAGES: &str = "sliding pages";
     /// The logits of the output rows.
     pub const LOGITS: &str = "logits";
 }
 
-/// The size of a KV cache, and the rotations for its positions.
-pub(crate) struct Cache {
-    pub pages: usize,
+/// What a session has decided about its memory.
+pub(crate) struct Layout {
     pub sequences: usize,
-    pub rope: RopeTable,
+    pub global: Reach,
+    pub sliding: Option<Reach>,
+    pub key_type: Element,
+    pub value_type: Element,
+    /// Whether the host serves each [`Forward::lookup`], through state that is named as the table.
+    pub tables_on_host: bool,
 }
 
 /// The graph that takes a batch of tokens to the next ones. A decode step feeds its picks back, so
 /// that it can be replayed with no word from the host.
-pub(crate) fn graph(model: &Model, cache: &Cache, role: Role) -> Result<Graph, Error> {
+pub(crate) fn graph(model: &Model, layout: &Layout, role: Role) -> Result<Graph, Error> {
     let g = &Builder::default();
     let ids = |name: &str, rows: Dim| g.state(name, Element::U32, Shape::new(rows, &[]));
     let [tokens, positions, sequences] =
         [state::TOKENS, state::POSITIONS, state::SEQUENCES].map(|name| ids(name, Dim::Tokens));
-    let outputs = (role == Role::Prompt).then(|| ids(state::OUTPUTS, Dim::Outputs));
-    let pages = g.state(state::PAGES, Element::U32, Shape::fixed(&[cache.sequences, cache.pages]));
-    let page = pages
-        .reshape(Shape::fixed(&[cache.sequences * cache.pages]))
-        .gather(sequences * cache.pages + positions / PAGE);
-    let cells = page * PAGE + positions % PAGE;
-    let forward = Forward { g, model, cache, tokens, positions, sequences, outputs, pages, cells };
+    let rows = Rows { positions, sequences };
+    let forward = Forward {
+        g,
+        gguf: &model.gguf,
+        config: &model.config,
+        keys: Keys::of(&model.gguf, model.family),
+        layout,
+        tokens,
+        outputs: (role == Role::Prompt).then(|| ids(state::OUTPUTS, Dim::Outputs)),
+        global: Paging::new(g, layout, &layout.global, rows),
+        sliding: layout.sliding.as_ref().map(|reach| Paging::new(g, layout, reach, rows)),
+    };
 
     let logits = (model.family.forward)(&forward)?;
     let logits = g.state(state::LOGITS, Element::F32, logits.shape()).assign(logits);
-    let setting = |name: &str, element: Element| {
-        g.state(name, element, Shape::fixed(&[cache.sequences]))
-            .gather(forward.output_rows(sequences))
+    let (picks, next_positions) = match role {
+        Role::Prompt => (ids("picks", Dim::Outputs), forward.output_rows(positions) + 1_u32),
+        Role::Decode => (tokens, positions.assign(positions + 1_u32)),
     };
-    let (temperatures, seeds) =
-        (setting(state::TEMPERATURES, Element::F32), setting(state::SEEDS, Element::U32));
-    let picks = sampler::pick(g, logits, temperatures, seeds, forward.output_rows(positions));
-    let result = match role {
-        Role::Prompt => ids("picks", Dim::Outputs).assign(picks),
-        Role::Decode => {
-            let result = tokens.assign(picks);
-            positions.assign(positions + 1_u32);
-            result
-        }
-    };
+    let sampler = Sampler::new(g, layout.sequences);
+    let scores = sampler.adjust(logits, forward.output_rows(tokens));
+    let greedy = picks.assign(logits.argmax());
+    let result = greedy.scatter(sampler.rows(), sampler.draw(scores, next_positions));
     Ok(g.finish(Some(result))?)
+}
+
+/// Where each row of a batch belongs.
+#[derive(Clone, Copy)]
+struct Rows<'g> {
+    positions: Value<'g>,
+    sequences: Value<'g>,
 }
 
 /// What a family's equations are written in terms of. Every tensor is checked against the shape
 /// that the equations expect.
 pub(crate) struct Forward<'g> {
+    pub config: &'g Config,
+    /// For what only some families state.
+    pub keys: Keys<'g>,
     g: &'g Builder,
-    model: &'g Model,
-    cache: &'g Cache,
+    gguf: &'g Gguf,
+    layout: &'g Layout,
     tokens: Value<'g>,
-    positions: Value<'g>,
-    sequences: Value<'g>,
     outputs: Option<Value<'g>>,
-    pages: Value<'g>,
-    /// Where each row's keys and values go.
-    cells: Value<'g>,
+    global: Paging<'g>,
+    sliding: Option<Paging<'g>>,
 }
-
-/// One layer of a [`Forward`].
-pub(crate) struct Layer<'f, 'g> {
-    model: &'f Forward<'g>,
-    index: usize,
-}
-
-/// A layer's keys and values, the batch's own included.
-#[derive(Clone, Copy)]
-pub(crate) struct KeysAndValues<'g>([Value<'g>; 2]);
 
 impl<'g> Forward<'g> {
     pub fn layers(&self) -> impl Iterator<Item = Layer<'_, 'g>> {
-        (0..self.model.config.layers).map(|index| Layer { model: self, index })
+        (0..self.config.layers.len()).map(|index| Layer { model: self, index })
     }
 
     pub fn embeddings(&self) -> Result<Value<'g>, Error> {
-        let config = &self.model.config;
-        Ok(self
-            .tensor("token_embd.weight", &[config.vocabulary, config.width])?
-            .gather(self.tokens))
+        let shape = [self.config.vocabulary, self.config.width];
+        Ok(self.constant("token_embd.weight", &shape)?.gather(self.tokens))
     }
 
-    /// Each row's cosines and sines, for [`Value::rope`].
-    pub fn rope_turns(&self) -> Value<'g> {
-        self.g.constant(self.cache.rope.tensor()).gather(self.positions)
+    /// Each token's row of a table that nothing else reads, and so need not be on the device.
+    pub fn lookup(&self, name: &str, width: usize) -> Result<Value<'g>, Error> {
+        let table = self.tensor(&format!("{name}.weight"), &[self.config.vocabulary, width])?;
+        Ok(match self.layout.tables_on_host {
+            true => self.g.state(&table.name, Element::F32, Shape::new(Dim::Tokens, &[width])),
+            false => self.g.constant(table).gather(self.tokens),
+        })
     }
 
     /// The rows whose logits are wanted.
@@ -120,86 +126,48 @@ impl<'g> Forward<'g> {
         self.outputs.map_or(x, |outputs| x.gather(outputs))
     }
 
-    /// RMS norm with a gain.
+    /// A vector of weights.
+    pub fn gain(&self, name: &str, width: usize) -> Result<Value<'g>, Error> {
+        self.constant(&format!("{name}.weight"), &[width])
+    }
+
+    /// RMS norm of the last axis, with a gain.
     pub fn norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
-        Ok(x.rms_norm(self.model.config.epsilon)
-            * self.tensor(&format!("{name}.weight"), &[x.width()])?)
+        Ok(x.rms_norm(self.config.epsilon) * self.gain(name, x.width())?)
     }
 
     /// A projection to `width`, with its bias if the file has one.
     pub fn linear(&self, name: &str, x: Value<'g>, width: usize) -> Result<Value<'g>, Error> {
-        let product = x.linear(self.tensor(&format!("{name}.weight"), &[width, x.width()])?);
+        let product = x.linear(self.constant(&format!("{name}.weight"), &[width, x.width()])?);
         let bias = format!("{name}.bias");
-        Ok(if self.has(&bias) { product + self.tensor(&bias, &[width])? } else { product })
+        Ok(if self.has(&bias) { product + self.constant(&bias, &[width])? } else { product })
     }
 
-    /// The projection to logits, which is the embedding table unless the file has its own.
+    /// The logits of the output rows: a norm, and a projection by the embedding table unless the
+    /// file has another for it.
     pub fn head(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         let name = if self.has("output.weight") { "output" } else { "token_embd" };
-        self.linear(name, x, self.model.config.vocabulary)
+        self.linear(name, self.norm("output_norm", self.output_rows(x))?, self.config.vocabulary)
     }
 
     fn has(&self, name: &str) -> bool {
-        self.model.gguf.tensor(name).is_some()
+        self.gguf.tensor(name).is_some()
     }
 
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Value<'g>, Error> {
+    fn constant(&self, name: &str, shape: &[usize]) -> Result<Value<'g>, Error> {
+        Ok(self.g.constant(self.tensor(name, shape)?))
+    }
+
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<&'g Tensor, Error> {
         // After a mistake in the graph, the shapes asked for mean nothing.
         self.g.check()?;
-        match self.model.gguf.tensor(name) {
-            Some(tensor) if tensor.shape == shape => Ok(self.g.constant(tensor)),
+        match self.gguf.tensor(name) {
+            Some(tensor) if tensor.shape == shape => Ok(tensor),
             Some(tensor) => Err(Error::Malformed(format!(
                 "{name} is {:?} and should be {shape:?}",
                 tensor.shape
             ))),
             None => Err(Error::Malformed(format!("{name} is missing"))),
         }
-    }
-}
-
-impl<'g> Layer<'_, 'g> {
-    pub fn config(&self) -> &'g Config {
-        &self.model.model.config
-    }
-
-    /// See [`Forward::norm`].
-    pub fn norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
-        self.model.norm(&self.name(name), x)
-    }
-
-    /// See [`Forward::linear`].
-    pub fn linear(&self, name: &str, x: Value<'g>, width: usize) -> Result<Value<'g>, Error> {
-        self.model.linear(&self.name(name), x, width)
-    }
-
-    /// Adds the batch's `[tokens, heads, size]` keys and values to this layer's cache.
-    pub fn cache(&self, keys: Value<'g>, values: Value<'g>) -> KeysAndValues<'g> {
-        let Forward { g, cache, cells, .. } = *self.model;
-        KeysAndValues([("keys", keys), ("values", values)].map(|(name, new)| {
-            let shape =
-                Shape::new(Dim::Fixed(cache.pages * PAGE), &[self.config().kv_heads, new.width()]);
-            g.state(self.name(name), Element::F16, shape).scatter(cells, new)
-        }))
-    }
-
-    pub fn attend(&self, queries: Value<'g>, cache: KeysAndValues<'g>, scale: f32) -> Value<'g> {
-        let Forward { g, pages, sequences, positions, .. } = *self.model;
-        let [keys, values] = cache.0.map(|state| state.id);
-        let [queries, pages, sequences, positions] =
-            [queries, pages, sequences, positions].map(|value| value.id);
-        g.push(Op::Attention(Attention {
-            queries,
-            keys,
-            values,
-            pages,
-            sequences,
-            positions,
-            scale,
-            window: None,
-        }))
-    }
-
-    fn name(&self, name: &str) -> String {
-        format!("blk.{}.{name}", self.index)
     }
 }

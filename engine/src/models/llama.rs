@@ -1,5 +1,5 @@
-//! Llama, and the many models that share its layout: pre-norm layers of grouped-query attention
-//! and a SwiGLU feed-forward network.
+//! Llama, Mistral and the many models that share their layout: pre-norm layers of grouped-query
+//! attention and a SwiGLU feed-forward network.
 
 use whipcrack_core::graph::{Pairing, Value};
 
@@ -9,54 +9,44 @@ use crate::forward::{Forward, Layer};
 
 pub(super) static LLAMA: Family = Family {
     architecture: "llama",
-    forward: |model| forward(model, Pairing::Adjacent),
-    class: "LlamaForCausalLM",
-    layer: LAYER,
+    forward: |model| forward(model, |layer, x| attention(layer, x, Pairing::Adjacent)),
+    global_every: None,
+    classes: &["LlamaForCausalLM", "MistralForCausalLM"],
+    layer: &[PROJECTIONS, NORMS],
     interleaved: &["attn_q", "attn_k"],
 };
 
-pub(super) const LAYER: &[(&str, &str)] = &[
-    ("input_layernorm", "attn_norm"),
+pub(super) const PROJECTIONS: &[(&str, &str)] = &[
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
     ("self_attn.v_proj", "attn_v"),
     ("self_attn.o_proj", "attn_output"),
-    ("post_attention_layernorm", "ffn_norm"),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
 ];
 
-pub(super) fn forward<'g>(model: &Forward<'g>, pairing: Pairing) -> Result<Value<'g>, Error> {
-    let turns = model.rope_turns();
+pub(super) const NORMS: &[(&str, &str)] =
+    &[("input_layernorm", "attn_norm"), ("post_attention_layernorm", "ffn_norm")];
+
+pub(super) fn forward<'g>(
+    model: &Forward<'g>,
+    attention: fn(&Layer<'_, 'g>, Value<'g>) -> Result<Value<'g>, Error>,
+) -> Result<Value<'g>, Error> {
     let mut x = model.embeddings()?;
     for layer in model.layers() {
-        x = x + attention(&layer, layer.norm("attn_norm", x)?, turns, pairing)?;
-        x = x + swiglu(&layer, layer.norm("ffn_norm", x)?)?;
+        x = x + attention(&layer, layer.norm("attn_norm", x)?)?;
+        x = x + layer.glu(layer.norm("ffn_norm", x)?, Value::silu)?;
     }
-    model.head(model.norm("output_norm", model.output_rows(x))?)
+    model.head(x)
 }
 
-fn attention<'g>(
+pub(super) fn attention<'g>(
     layer: &Layer<'_, 'g>,
     x: Value<'g>,
-    turns: Value<'g>,
     pairing: Pairing,
 ) -> Result<Value<'g>, Error> {
-    let config = layer.config();
-    let (heads, kv_heads, size) = (config.heads, config.kv_heads, config.head_size);
-    let q = layer.linear("attn_q", x, heads * size)?.reshape_rows(&[heads, size]);
-    let k = layer.linear("attn_k", x, kv_heads * size)?.reshape_rows(&[kv_heads, size]);
-    let v = layer.linear("attn_v", x, kv_heads * size)?.reshape_rows(&[kv_heads, size]);
-    let q = q.rope(turns, pairing);
-    let cache = layer.cache(k.rope(turns, pairing), v);
-    let mixed = layer.attend(q, cache, (size as f32).sqrt().recip());
-    layer.linear("attn_output", mixed.reshape_rows(&[heads * size]), config.width)
-}
-
-fn swiglu<'g>(layer: &Layer<'_, 'g>, x: Value<'g>) -> Result<Value<'g>, Error> {
-    let config = layer.config();
-    let gate = layer.linear("ffn_gate", x, config.ffn)?;
-    let up = layer.linear("ffn_up", x, config.ffn)?;
-    layer.linear("ffn_down", gate.silu() * up, config.width)
+    let q = layer.rope(layer.queries(x)?, pairing);
+    let cache = layer.cache(layer.rope(layer.keys(x)?, pairing), layer.values(x)?);
+    layer.output(cache.attend(q, (layer.head_size as f32).sqrt().recip()))
 }

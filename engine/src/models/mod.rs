@@ -1,7 +1,10 @@
 //! Model families, one to a file. A family knows no backend and no weight format.
 
+mod gemma3;
+mod gemma4;
 mod llama;
 mod qwen2;
+mod qwen3;
 
 use whipcrack_core::graph::Value;
 
@@ -9,7 +12,8 @@ use crate::Error;
 use crate::forward::Forward;
 
 /// Every supported family.
-pub(crate) static ALL: &[&Family] = &[&llama::LLAMA, &qwen2::QWEN2];
+pub(crate) static ALL: &[&Family] =
+    &[&llama::LLAMA, &qwen2::QWEN2, &qwen3::QWEN3, &gemma3::GEMMA3, &gemma4::GEMMA4];
 
 /// A family's equations, and how its Hugging Face checkpoints correspond to its GGUF files.
 pub(crate) struct Family {
@@ -17,10 +21,12 @@ pub(crate) struct Family {
     pub architecture: &'static str,
     /// The logits of a batch's output rows.
     pub forward: for<'g> fn(&Forward<'g>) -> Result<Value<'g>, Error>,
-    /// The name under `architectures` in `config.json`.
-    pub class: &'static str,
-    /// The modules of a layer: each one's name in a checkpoint, and in GGUF.
-    pub layer: &'static [(&'static str, &'static str)],
+    /// For a family with sliding layers: how often a global one comes, unless the file says.
+    pub global_every: Option<usize>,
+    /// The names under `architectures` in `config.json`.
+    pub classes: &'static [&'static str],
+    /// The modules of a layer, in groups: each one's name in a checkpoint, and in GGUF.
+    pub layer: &'static [&'static [(&'static str, &'static str)]],
     /// The modules whose outputs RoPE rotates in neighbouring pairs in GGUF. A checkpoint pairs
     /// the two halves of each head instead, so these are interleaved.
     pub interleaved: &'static [&'static str],

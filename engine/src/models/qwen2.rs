@@ -7,8 +7,9 @@ use super::{Family, llama};
 
 pub(super) static QWEN2: Family = Family {
     architecture: "qwen2",
-    forward: |model| llama::forward(model, Pairing::Halves),
-    class: "Qwen2ForCausalLM",
-    layer: llama::LAYER,
+    forward: |model| llama::forward(model, |layer, x| llama::attention(layer, x, Pairing::Halves)),
+    global_every: None,
+    classes: &["Qwen2ForCausalLM"],
+    layer: &[llama::PROJECTIONS, llama::NORMS],
     interleaved: &[],
 };

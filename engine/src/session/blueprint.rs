@@ -3,15 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use whipcrack_core::backend::{Backend, Capabilities, Device};
-use whipcrack_core::graph::{Counts, Element, PAGE};
+use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
+use whipcrack_core::graph::{Counts, Element, Op, PAGE};
 use whipcrack_core::plan::{Home, Memory, Plan, Role};
+use whipcrack_core::tensor::Tensor;
 use whipcrack_planner::Planner;
 
+use super::pages::Budget;
 use super::profile::multiplied;
 use crate::backends::{self, RUN_AHEAD};
-use crate::forward::{self, Cache, RopeTable};
+use crate::forward::{self, Layout, Reach, state};
 use crate::{Error, Model, Options};
+
+/// The switch for keeping tables that are only looked up on the device, where there is room.
+pub(crate) const DEVICE_TABLES: &str = "device-tables";
 
 const DEFAULT_CONTEXT: usize = 8192;
 const SMALLEST_DEFAULT_CONTEXT: usize = 512;
@@ -29,7 +34,11 @@ pub struct Blueprint {
     pub(super) context: usize,
     pub(super) sequences: usize,
     pub(super) vocabulary: usize,
-    pub(super) run_ahead: bool,
+    /// The tables whose rows the host looks up for each run.
+    pub(super) host_tables: Vec<Tensor>,
+    window: Option<usize>,
+    chunk: usize,
+    run_ahead: bool,
 }
 
 /// What a session takes of its device's memory, in bytes.
@@ -72,16 +81,24 @@ impl Blueprint {
                 )));
             }
         }
+        let enabled = |switch: &str| !options.disabled.iter().any(|name| name == switch);
+        // The processor has the file at hand, and would gain nothing from a copy.
+        let is_processor = backend.device().kind == Kind::Processor;
+        let mut tables_on_host = is_processor || !enabled(DEVICE_TABLES);
         let mut blueprint = Self {
             backend,
             plans: Vec::new(),
             context: wanted,
             sequences: options.sequences,
             vocabulary: model.vocabulary(),
-            run_ahead: !options.disabled.iter().any(|name| name == RUN_AHEAD),
+            host_tables: Vec::new(),
+            window: model.config.sliding.as_ref().map(|sliding| sliding.window),
+            chunk: options.chunk,
+            run_ahead: enabled(RUN_AHEAD),
         };
         loop {
-            match blueprint.plan(capabilities, model, options) {
+            match blueprint.plan(capabilities, model, options, tables_on_host) {
+                Err(Error::DoesNotFit { .. }) if !tables_on_host => tables_on_host = true,
                 Err(
                     Error::DoesNotFit { .. }
                     | Error::Plan(whipcrack_planner::Error::TooLarge { .. }),
@@ -97,6 +114,9 @@ impl Blueprint {
                 blueprint.context
             );
         }
+        for table in blueprint.host_tables.iter().filter(|_| !is_processor) {
+            tracing::warn!("{} stays in host memory, which slows generation a little", table.name);
+        }
         Ok(blueprint)
     }
 
@@ -105,10 +125,9 @@ impl Blueprint {
         capabilities: &Capabilities,
         model: &Model,
         options: &Options,
+        tables_on_host: bool,
     ) -> Result<(), Error> {
-        let pages = self.pages();
-        let cache =
-            Cache { pages, sequences: self.sequences, rope: RopeTable::new(model, pages * PAGE)? };
+        let layout = self.layout(model, options, tables_on_host);
         let tokens = options.chunk.min(self.context);
         let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
         let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
@@ -117,11 +136,16 @@ impl Blueprint {
 
         let mut planner = Planner::new(capabilities.clone(), &options.disabled);
         let plan = |(role, counts): (Role, Counts)| {
-            Ok(planner.plan(forward::graph(model, &cache, role)?, role, counts)?)
+            Ok(planner.plan(forward::graph(model, &layout, role)?, role, counts)?)
         };
         let batches =
-            [(Role::Prompt, Counts { tokens, outputs, sampled: 0 })].into_iter().chain(decode);
+            [(Role::Prompt, Counts { tokens, outputs, sampled: 1 })].into_iter().chain(decode);
         self.plans = batches.map(plan).collect::<Result<_, Error>>()?;
+        let table = |op: &Op| {
+            if let Op::State(name, ..) = op { model.gguf.tensor(name).cloned() } else { None }
+        };
+        self.host_tables =
+            self.plans[0].graph.nodes().filter_map(|(_, node)| table(&node.op)).collect();
 
         let (needed, device) = (self.backend.footprint(&self.plans), self.device());
         match device.memory.filter(|&available| needed > available) {
@@ -135,8 +159,45 @@ impl Blueprint {
         }
     }
 
+    fn layout(&self, model: &Model, options: &Options, tables_on_host: bool) -> Layout {
+        let (config, positions) = (&model.config, self.pages() * PAGE);
+        Layout {
+            sequences: self.sequences,
+            global: Reach {
+                table: state::PAGES,
+                pages: self.pages(),
+                window: None,
+                turns: config.rope.table("rope turns", positions),
+            },
+            sliding: config.sliding.as_ref().map(|sliding| Reach {
+                table: state::SLIDING_PAGES,
+                pages: self.sliding_pages(),
+                window: self.window,
+                turns: sliding.rope.table("sliding rope turns", positions),
+            }),
+            key_type: options.key_type.element(),
+            value_type: options.value_type.element(),
+            tables_on_host,
+        }
+    }
+
+    /// Pages in the cache of a layer that sees every position.
     pub(super) fn pages(&self) -> usize {
         self.context.div_ceil(PAGE)
+    }
+
+    /// Pages in the cache of a sliding layer.
+    pub(super) fn sliding_pages(&self) -> usize {
+        self.budget().map_or(0, |budget| self.pages().min(self.sequences * budget.pages()))
+    }
+
+    pub(super) fn budget(&self) -> Option<Budget> {
+        self.window.map(|window| Budget::new(window, self.chunk))
+    }
+
+    /// Whether a decode step can be queued before the host knows its token.
+    pub(super) fn runs_ahead(&self) -> bool {
+        self.run_ahead && self.host_tables.is_empty()
     }
 
     /// The device that the plans are for.
@@ -152,10 +213,9 @@ impl Blueprint {
     /// The memory that loading takes.
     pub fn footprint(&self) -> Footprint {
         let memory = Memory::of(&self.plans);
-        let caches = self.plans[0]
-            .buffers
-            .iter()
-            .filter(|b| b.element == Element::F16 && matches!(b.home, Home::State(_)));
+        let caches = self.plans[0].buffers.iter().filter(|b| {
+            matches!(b.element, Element::F16 | Element::Q8_0) && matches!(b.home, Home::State(_))
+        });
         let weights = memory
             .0
             .values()

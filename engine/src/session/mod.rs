@@ -4,18 +4,22 @@ mod blueprint;
 mod generation;
 mod pages;
 mod profile;
+mod runs;
+mod sequences;
+mod tally;
 
+pub(crate) use blueprint::DEVICE_TABLES;
 pub use blueprint::{Blueprint, Footprint};
 pub use generation::Generation;
-pub use pages::Sequence;
 pub use profile::StepTime;
+pub use sequences::Sequence;
 use whipcrack_core::backend::Executor;
-use whipcrack_core::graph::{Counts, NO_PICK};
-use whipcrack_core::plan::Role;
 
+use self::runs::{Place, Wanted};
+use self::sequences::Sequences;
 use crate::forward::state;
+use crate::sampling::device::BIASES;
 use crate::{Error, Model, Options, Sampling};
-use pages::Pages;
 
 /// A loaded model with its KV cache.
 ///
@@ -24,7 +28,9 @@ use pages::Pages;
 pub struct Session {
     blueprint: Blueprint,
     executor: Box<dyn Executor>,
-    pages: Pages,
+    sequences: Sequences,
+    /// For each sequence's place on the device, whether its biases are other than zero.
+    biased: Vec<bool>,
     /// The rows of logits that the last run left.
     logit_rows: usize,
 }
@@ -38,8 +44,8 @@ impl Session {
     /// Compiles and uploads what is planned.
     pub fn load(blueprint: Blueprint) -> Result<Self, Error> {
         let executor = blueprint.backend.load(&blueprint.plans)?;
-        let pages = Pages::new(blueprint.pages(), blueprint.sequences);
-        Ok(Self { blueprint, executor, pages, logit_rows: 0 })
+        let (sequences, biased) = (Sequences::new(&blueprint), vec![false; blueprint.sequences]);
+        Ok(Self { blueprint, executor, sequences, biased, logit_rows: 0 })
     }
 
     /// The device, the context and the plans.
@@ -49,38 +55,64 @@ impl Session {
 
     /// Starts a sequence, and reserves the cache for `limit` of its tokens.
     pub fn admit(&mut self, limit: usize, sampling: Sampling) -> Result<Sequence, Error> {
-        if !(0.0..=1e6).contains(&sampling.temperature) {
-            return Err(Error::Invalid(format!(
-                "the temperature must be zero or more, not {}",
-                sampling.temperature
-            )));
-        }
+        let sampling = sampling.checked(self.blueprint.vocabulary)?;
         if limit > self.blueprint.context {
             return Err(Error::ContextFull { needed: limit, available: self.blueprint.context });
         }
-        let sequence = self.pages.admit(limit)?;
-        let pages = &self.pages.claim(&sequence)?.pages;
-        self.executor.write(state::PAGES, sequence.0 * self.blueprint.pages(), pages)?;
-        self.executor.write(state::TEMPERATURES, sequence.0, &[sampling.temperature.to_bits()])?;
-        self.executor.write(state::SEEDS, sequence.0, &[sampling.seed])?;
+        let sequence = self.sequences.admit(limit)?;
+        let pages =
+            Vec::from_iter(self.sequences.claim(&sequence)?.pages.iter().map(|page| **page));
+        self.executor.write(state::PAGES, sequence.0 * self.blueprint.pages(), &pages)?;
+        self.set_sampling(&sequence, sampling)?;
         Ok(sequence)
+    }
+
+    /// Changes how a sequence's tokens are picked from now on.
+    pub fn set_sampling(&mut self, sequence: &Sequence, sampling: Sampling) -> Result<(), Error> {
+        let (claim, vocabulary) = (self.sequences.claim(sequence)?, self.blueprint.vocabulary);
+        claim.sampling = sampling.checked(vocabulary)?;
+        let biased = !claim.sampling.logit_bias.is_empty();
+        if std::mem::replace(&mut self.biased[sequence.0], biased) || biased {
+            let biases = claim.sampling.biases(vocabulary);
+            self.executor.write(BIASES, sequence.0 * vocabulary, bytemuck::cast_slice(&biases))?;
+        }
+        Ok(())
     }
 
     /// Ends a sequence and frees its part of the cache.
     pub fn release(&mut self, sequence: Sequence) {
-        self.pages.release(sequence);
+        self.sequences.release(sequence);
     }
 
-    /// Forgets all of a sequence but its first `len` tokens.
+    /// Readies a sequence for a whole new prompt: keeps what it can of the prompt's beginning,
+    /// forgets all else, and returns how many tokens it kept. The caller appends the rest, which
+    /// is never empty, and gets the very logits that a fresh sequence would give.
+    ///
+    /// Only tokens that prefill wrote are kept. Sliding layers can go on from their latest
+    /// positions and from near the last few prompt ends; an earlier change goes back to one of those.
+    pub fn reuse(&mut self, sequence: &Sequence, prompt: &[u32]) -> Result<usize, Error> {
+        self.check(prompt)?;
+        let claim = self.sequences.claim(sequence)?;
+        if prompt.len() > claim.limit {
+            return Err(Error::ContextFull { needed: prompt.len(), available: claim.limit });
+        }
+        Ok(claim.rewind(claim.shared_prefix(&prompt[..prompt.len() - 1])))
+    }
+
+    /// Forgets all of a sequence but its first `len` tokens. Those that sliding layers need and
+    /// no longer hold are prefilled again.
     pub fn truncate(&mut self, sequence: &Sequence, len: usize) -> Result<(), Error> {
-        let claim = self.pages.claim(sequence)?;
-        claim.len = claim.len.min(len);
-        Ok(())
+        let claim = self.sequences.claim(sequence)?;
+        let tokens = claim.tokens[..len.min(claim.tokens.len())].to_vec();
+        match &tokens[claim.rewind(len)..] {
+            [] => Ok(()),
+            lost => self.run_prompt(sequence, lost, Wanted::Cache).map(drop),
+        }
     }
 
     /// Appends prompt tokens, and picks the token to follow them.
     pub fn prefill(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<u32, Error> {
-        self.run_prompt(sequence, tokens, tokens.len().saturating_sub(1), None)
+        self.run_prompt(sequence, tokens, Wanted::Pick)
     }
 
     /// Appends prompt tokens, and shows `each` the logits that follow each one from index `from` on.
@@ -91,18 +123,26 @@ impl Session {
         from: usize,
         mut each: impl FnMut(&[f32]),
     ) -> Result<(), Error> {
-        self.run_prompt(sequence, tokens, from, Some(&mut each)).map(drop)
+        self.run_prompt(sequence, tokens, Wanted::Logits(from, &mut each)).map(drop)
     }
 
     /// Appends one generated token to each of some sequences, and picks the next for each.
     pub fn decode(&mut self, batch: &[(&Sequence, u32)]) -> Result<Vec<u32>, Error> {
-        let plan = self.start_decoding(batch)?;
-        self.submit(plan, Counts { tokens: batch.len(), outputs: batch.len(), sampled: 0 })?;
-        let picks = self.wait()?;
-        for (sequence, _) in batch {
-            self.pages.claim(sequence)?.len += 1;
+        let tokens: Vec<u32> = batch.iter().map(|&(_, token)| token).collect();
+        self.check(&tokens)?;
+        let mut places: Vec<Place> = Vec::new();
+        for &(sequence, _) in batch {
+            if places.iter().any(|(earlier, _)| earlier.0 == sequence.0) {
+                return Err(Error::Invalid("a sequence can be in a batch only once".into()));
+            }
+            places.push((sequence, self.sequences.claim(sequence)?.next(1)?));
         }
-        Ok(picks)
+        for &(sequence, token) in batch {
+            self.sequences.claim(sequence)?.tokens.push(token);
+        }
+        self.start_decoding(&places, &tokens)?;
+        self.submit_decode(&places)?;
+        self.wait(&places)
     }
 
     /// Appends a prompt, and generates from there until the sequence's limit. The last token that
@@ -124,97 +164,16 @@ impl Session {
         Ok(logits)
     }
 
-    fn run_prompt(
-        &mut self,
-        sequence: &Sequence,
-        tokens: &[u32],
-        from: usize,
-        mut each: Option<&mut LogitsSink>,
-    ) -> Result<u32, Error> {
-        self.check(tokens.iter().copied())?;
-        let start = self.pages.claim(sequence)?.next(tokens.len())?;
-        let capacity = self.blueprint.plans[0].capacity;
-        let (mut done, mut pick) = (0, NO_PICK);
-        while done < tokens.len() {
-            let first_output = from.max(done);
-            let end = tokens
-                .len()
-                .min(done + capacity.tokens)
-                .min(first_output.saturating_add(capacity.outputs));
-            let outputs: Vec<u32> = (first_output..end).map(|row| (row - done) as u32).collect();
-            self.write_prompt(sequence, start + done, &tokens[done..end], &outputs)?;
-            self.submit(0, Counts { tokens: end - done, outputs: outputs.len(), sampled: 0 })?;
-            pick = self.wait()?.pop().unwrap_or(pick);
-            self.pages.claim(sequence)?.len = start + end;
-            if let Some(each) = &mut each {
-                self.logits()?.chunks(self.blueprint.vocabulary).for_each(each);
-            }
-            done = end;
-        }
-        Ok(pick)
-    }
-
-    fn write_prompt(
-        &mut self,
-        sequence: &Sequence,
-        start: usize,
-        tokens: &[u32],
-        outputs: &[u32],
-    ) -> Result<(), Error> {
-        let positions: Vec<u32> = (start as u32..).take(tokens.len()).collect();
-        self.write_rows(tokens, &positions, &vec![sequence.0 as u32; tokens.len()])?;
-        Ok(self.executor.write(state::OUTPUTS, 0, outputs)?)
-    }
-
-    /// Writes the inputs of a decode step, and returns its plan.
-    fn start_decoding(&mut self, batch: &[(&Sequence, u32)]) -> Result<usize, Error> {
-        self.check(batch.iter().map(|&(_, token)| token))?;
-        let (mut tokens, mut positions, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
-        for &(sequence, token) in batch {
-            if sequences.contains(&(sequence.0 as u32)) {
-                return Err(Error::Invalid("a sequence can be in a batch only once".into()));
-            }
-            positions.push(self.pages.claim(sequence)?.next(1)? as u32);
-            sequences.push(sequence.0 as u32);
-            tokens.push(token);
-        }
-        self.write_rows(&tokens, &positions, &sequences)?;
-        Ok(self.blueprint.plan_for(Role::Decode, batch.len()))
-    }
-
-    fn write_rows(
-        &mut self,
-        tokens: &[u32],
-        positions: &[u32],
-        sequences: &[u32],
-    ) -> Result<(), Error> {
-        let rows =
-            [(state::TOKENS, tokens), (state::POSITIONS, positions), (state::SEQUENCES, sequences)];
-        Ok(rows.into_iter().try_for_each(|(name, words)| self.executor.write(name, 0, words))?)
-    }
-
-    fn check(&self, mut tokens: impl ExactSizeIterator<Item = u32>) -> Result<(), Error> {
+    fn check(&self, tokens: &[u32]) -> Result<(), Error> {
         let vocabulary = self.blueprint.vocabulary;
-        if tokens.len() == 0 {
+        if tokens.is_empty() {
             return Err(Error::Invalid("there are no tokens to run; give a prompt".into()));
         }
-        match tokens.find(|&token| token as usize >= vocabulary) {
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             Some(token) => {
                 Err(Error::Invalid(format!("token {token} is not among this model's {vocabulary}")))
             }
             None => Ok(()),
         }
     }
-
-    fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error> {
-        self.logit_rows = counts.outputs;
-        Ok(self.executor.submit(plan, counts)?)
-    }
-
-    fn wait(&mut self) -> Result<Vec<u32>, Error> {
-        let picks = self.executor.wait()?;
-        if picks.contains(&NO_PICK) { Err(Error::NotFinite) } else { Ok(picks) }
-    }
 }
-
-type LogitsSink<'a> = dyn FnMut(&[f32]) + 'a;

@@ -35,7 +35,7 @@ impl Session {
         let index = self.blueprint.plan_for(role, 1);
         let plan = self.blueprint.plans[index].clone();
         let counts = Counts { tokens: rows.clamp(1, plan.capacity.tokens), outputs: 1, sampled: 0 };
-        let start = self.pages.claim(sequence)?.next(counts.tokens)?;
+        let start = self.sequences.claim(sequence)?.next(counts.tokens)?;
         let tokens: Vec<u32> =
             (0..counts.tokens).map(|row| (row % self.blueprint.vocabulary) as u32).collect();
         self.write_prompt(sequence, start, &tokens, &[counts.tokens as u32 - 1])?;
