@@ -13,7 +13,8 @@ use whipcrack_core::safetensors;
 use whipcrack_core::tensor::Tensor;
 
 use super::config::Config;
-use super::{Error, Weight, vocabulary};
+use super::dialect::Dialect;
+use super::{Error, Keys, Weight, vocabulary};
 use crate::models::{self, Family};
 
 /// The folder that describes a checkpoint.
@@ -29,6 +30,8 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     let (src, folder) = (if is_shard { folder } else { src }, Folder(folder));
     let json: Value = folder.required("config.json")?;
     let family = family(&json)?;
+    let dialect = Dialect::of(family);
+    let json = language_model(&json, (dialect.defaults)());
     let config = Config::deserialize(&json).map_err(|e| folder.fault("config.json", e))?;
     let mut weights = weights(family, &config, safetensors::open(src)?)?;
 
@@ -37,7 +40,10 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     if let Some(name) = folder.model_name() {
         metadata.insert("general.name", name);
     }
-    let divisors = config.describe(family.architecture, &mut metadata)?;
+    let keys = &mut Keys { family: family.architecture, metadata: &mut metadata };
+    config.describe(dialect.activation, keys)?;
+    let head = (dialect.finish)(&config, &mut weights, keys)?;
+    let divisors = config.rope().describe(head, keys)?;
     vocabulary::describe(folder, &json, weights[0].tensor.rows(), &mut metadata)?;
     weights.extend(divisors.map(|divisors| Weight {
         tensor: Tensor::from_f32("rope_freqs.weight", &[divisors.len()], &divisors),
@@ -63,21 +69,44 @@ fn family(config: &Value) -> Result<&'static Family, Error> {
     })
 }
 
+/// The settings of the language model, which are nested if the checkpoint also sees or hears.
+fn language_model(config: &Value, mut defaults: Value) -> Value {
+    let stated = [config, &config["text_config"]].into_iter().filter_map(Value::as_object);
+    for (name, value) in stated.flatten().filter(|(_, value)| !value.is_null()) {
+        defaults[name] = value.clone();
+    }
+    defaults
+}
+
+/// The tensors of the language model, by the names that they have in a checkpoint of it alone.
+fn language_tensors(tensors: Vec<Tensor>) -> BTreeMap<String, Tensor> {
+    const NESTED: &str = "language_model.";
+    let is_nested = tensors.iter().any(|tensor| tensor.name.contains(NESTED));
+    let named = |tensor: Tensor| {
+        let name = match tensor.name.split_once(NESTED) {
+            Some((outer, inner)) => format!("{outer}{inner}"),
+            None if is_nested && !tensor.name.starts_with("lm_head.") => return None,
+            None => tensor.name.clone(),
+        };
+        Some((name, tensor))
+    };
+    tensors.into_iter().filter_map(named).collect()
+}
+
 /// The tensors under their GGUF names, in the order of use: the embedding table is the first.
 fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec<Weight>, Error> {
-    let mut unused = BTreeMap::from_iter(tensors.into_iter().map(|t| (t.name.clone(), t)));
-    let mut weights = Vec::new();
-    let mut take = |source: &str, layer: &str, module: &str| {
-        let weight = unused.remove(&format!("{source}.weight"));
-        let weight = weight.ok_or_else(|| Error::Inconsistent(format!("lacks {source}.weight")))?;
+    let (dialect, mut unused, mut weights) = (Dialect::of(family), language_tensors(tensors), Vec::new());
+    let mut take = |source: &str, layer: &str, module: &str, is_needed: bool| {
+        let weight = unused.remove(&format!("{source}.weight")).or_else(|| unused.remove(source));
+        if weight.is_none() && is_needed {
+            return Err(Error::Inconsistent(format!("lacks {source}.weight")));
+        }
         let bias = unused.remove(&format!("{source}.bias"));
-        for (tensor, part) in [(weight, "weight")].into_iter().chain(bias.zip(Some("bias"))) {
-            let (head, outputs) = (config.head(), config.outputs(module));
+        for (tensor, part) in weight.zip(Some("weight")).into_iter().chain(bias.zip(Some("bias"))) {
+            let (head, outputs) = (config.head(), config.outputs(module).filter(|_| dialect.optional.is_empty()));
             let agrees = |n| tensor.shape.first() == Some(&n) && head.is_multiple_of(2);
             if tensor.shape.len() > 2 || !outputs.is_none_or(agrees) {
-                return Err(Error::Inconsistent(format!(
-                    "has {tensor:?}, against its config.json"
-                )));
+                return Err(Error::Inconsistent(format!("has {tensor:?}, against its config.json")));
             }
             weights.push(Weight {
                 tensor: Tensor { name: format!("{layer}{module}.{part}"), ..tensor },
@@ -86,15 +115,19 @@ fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec
         }
         Ok(())
     };
-    take("model.embed_tokens", "", "token_embd")?;
+    take("model.embed_tokens", "", "token_embd", true)?;
+    for (source, module) in dialect.extras {
+        take(&format!("model.{source}"), "", module, false)?;
+    }
     for layer in 0..config.num_hidden_layers.max(1) {
         for (source, module) in family.layer.concat() {
-            take(&format!("model.layers.{layer}.{source}"), &format!("blk.{layer}."), module)?;
+            let is_needed = !dialect.optional.contains(&module);
+            take(&format!("model.layers.{layer}.{source}"), &format!("blk.{layer}."), module, is_needed)?;
         }
     }
-    take("model.norm", "", "output_norm")?;
+    take("model.norm", "", "output_norm", true)?;
     if !config.tie_word_embeddings {
-        take("lm_head", "", "output")?;
+        take("lm_head", "", "output", true)?;
     }
     // Some checkpoints also store a copy of a tied head, or RoPE's frequencies.
     match unused.keys().find(|&name| name != "lm_head.weight" && !name.ends_with(".inv_freq")) {

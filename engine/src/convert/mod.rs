@@ -5,8 +5,10 @@
 
 mod checkpoint;
 mod config;
+mod dialect;
 mod error;
 mod file_type;
+mod rope;
 mod vocabulary;
 mod weight;
 
@@ -18,6 +20,7 @@ use std::path::Path;
 use whipcrack_core::gguf::{Entry, Gguf, Metadata, Writer};
 
 pub(crate) use self::checkpoint::check_family;
+use self::config::Keys;
 pub use self::error::Error;
 pub use self::file_type::FileType;
 use self::weight::Weight;

@@ -44,6 +44,9 @@ const DIGITS: &str = r"\p{N}";
 const ROLES: [(&str, &str); 4] =
     [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
 
+/// Gemma 4's special tokens that frame thoughts and calls of tools, which a reader must see.
+const VISIBLE: [&str; 7] = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
 enum Kind {
@@ -119,7 +122,12 @@ pub fn describe(
     };
     let (tokens, kinds) = tokens(bpe, &tokenizer.added_tokens, size)?;
     let key = |name: &str| format!("tokenizer.ggml.{name}");
-    if bpe.byte_fallback {
+    let merges = || Vec::from_iter(bpe.merges.iter().map(|merge| merge.joined(" ")));
+    if out.get::<&str>("general.architecture")? == "gemma4" {
+        out.insert(key("model"), "gemma4");
+        out.insert(key("add_space_prefix"), false);
+        out.insert(key("merges"), merges());
+    } else if bpe.byte_fallback {
         out.insert(key("model"), "llama");
         out.insert(key("pre"), "default");
         out.insert(key("add_space_prefix"), tokenizer.adds_space());
@@ -127,7 +135,7 @@ pub fn describe(
     } else {
         out.insert(key("model"), "gpt2");
         out.insert(key("pre"), tokenizer.splitter(bpe)?);
-        out.insert(key("merges"), Vec::from_iter(bpe.merges.iter().map(|merge| merge.joined(" "))));
+        out.insert(key("merges"), merges());
     }
     for (role, name) in ROLES {
         let token = &settings[format!("{role}_token")];
@@ -153,10 +161,12 @@ fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i
         let byte = bpe.byte_fallback && text.len() == 6 && text.starts_with("<0x");
         (id, text.clone(), if byte { Kind::Byte } else { Kind::Normal })
     });
-    let added = added.iter().map(|Added { id, content: text, special }| {
+    // A text model may share its tokenizer with a larger one, whose tokens for images it lacks.
+    let added = added.iter().filter(|token| token.id < size).map(|Added { id, content: text, special }| {
         // Markers such as `<|fim_prefix|>` are often not flagged, but no user means them as text.
         let barred = |(open, close)| text.starts_with(open) && text.ends_with(close);
-        if *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred) {
+        let is_control = *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred);
+        if is_control && !VISIBLE.contains(&text.as_str()) {
             (*id, text.clone(), Kind::Control)
         } else {
             (*id, text.replace('▁', " "), Kind::UserDefined)

@@ -23,6 +23,7 @@ const PER_LAYER: &[(&str, &str)] = &[
     ("per_layer_input_gate", "inp_gate"),
     ("per_layer_projection", "proj"),
     ("post_per_layer_input_norm", "post_norm"),
+    ("layer_scalar", "layer_output_scale"),
 ];
 
 fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
