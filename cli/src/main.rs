@@ -1,8 +1,10 @@
 //! `whip`: results go to standard output, progress and logs to standard error.
 
+mod answer;
 mod args;
 mod commands;
 mod progress;
+mod sampling;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! The subcommands, one to a file.
 
 mod bench;
+mod chat;
 mod conform;
 mod convert;
 mod devices;
@@ -19,6 +20,8 @@ use anyhow::Result;
 pub enum Command {
     /// Answer one prompt
     Run(run::Run),
+    /// Hold a conversation
+    Chat(chat::Chat),
     /// Write a GGUF file from safetensors or from another GGUF file
     Convert(convert::Convert),
     /// Print the token ids of a text as a JSON array
@@ -43,6 +46,7 @@ impl Command {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         match self {
             Self::Run(command) => command.run(out),
+            Self::Chat(command) => command.run(out),
             Self::Convert(command) => command.run(),
             Self::Tokenize(command) => command.run(out),
             Self::Logits(command) => command.run(),

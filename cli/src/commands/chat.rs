@@ -1,0 +1,155 @@
+//! `whip chat`.
+//!
+//! Each turn renders the whole conversation, and the session computes only what is new in it.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use signal_hook::{consts::SIGINT, flag};
+use whipcrack_engine::{ChatTemplate, Message, Reply, Sampling};
+
+use crate::answer::{Framing, Limits, Speaker};
+use crate::args::{self, Setup};
+use crate::sampling::SamplingFlags;
+
+const HELP: &str = "Ctrl-C stops an answer, /regen gives another, /undo takes back a turn, \
+    /clear starts over, /exit or Ctrl-D ends. A line that ends with \\ continues.";
+
+#[derive(clap::Args)]
+pub struct Chat {
+    #[command(flatten)]
+    framing: Framing,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    setup: Setup,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+impl Chat {
+    pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        let model = self.setup.source.open()?;
+        let (tokenizer, template) = (&model.tokenizer()?, self.framing.template(&model)?);
+        let mut session = args::start(&model, &self.setup.options(&model))?;
+        let sampling = self.sampling.sampling(0.8);
+        let sequence = session.admit(session.blueprint().context(), sampling.clone())?;
+        let mut keyboard = Keyboard::new()?;
+        let interrupted = &keyboard.interrupted.clone();
+        let speaker = Speaker { session, sequence, tokenizer, limits: &self.limits, interrupted };
+        let opening = self.framing.opening();
+        let mut conversation = Conversation { speaker, template, sampling, opening, turns: Vec::new() };
+
+        while let Some(text) = keyboard.read()? {
+            match text.trim() {
+                "" => {}
+                "/exit" => break,
+                "/help" => note(HELP),
+                "/clear" => conversation.turns.clear(),
+                "/undo" => _ = conversation.turns.pop(),
+                "/regen" => conversation.regenerate(out)?,
+                _ => conversation.say(text, out)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Conversation<'a> {
+    speaker: Speaker<'a>,
+    template: ChatTemplate,
+    sampling: Sampling,
+    opening: Vec<Message>,
+    /// Each of the user's messages, and its answer. Thinking is not kept.
+    turns: Vec<[Message; 2]>,
+}
+
+impl Conversation<'_> {
+    /// Takes a turn. One that does not fit leaves the conversation as it was.
+    fn say(&mut self, text: String, out: &mut dyn Write) -> Result<()> {
+        let (question, tokenizer) = (Message::user(text), self.speaker.tokenizer);
+        let messages = [&self.opening, self.turns.as_flattened(), std::slice::from_ref(&question)];
+        let prompt = self.template.encode(tokenizer, &messages.concat())?;
+        let context = self.speaker.session.blueprint().context();
+        let advice = "/undo or /clear makes room, and -c sets a larger one";
+        if prompt.len() > context {
+            let needed = prompt.len();
+            eprintln!("the context is full: this turn needs {needed} tokens of {context}; {advice}");
+            return Ok(());
+        }
+        let reply = Reply::to(&prompt, tokenizer, &self.speaker.limits.stop);
+        let answer = self.speaker.answer(&prompt, reply, out)?;
+        if answer.filled_context {
+            eprintln!("the context is full: the answer was cut at {context} tokens; {advice}");
+        }
+        note(&answer.to_string());
+        self.turns.push([question, Message::assistant(answer.text)]);
+        Ok(())
+    }
+
+    /// A pick depends only on the seed and the text before it, so another answer needs a new seed.
+    fn regenerate(&mut self, out: &mut dyn Write) -> Result<()> {
+        let Some([question, _]) = self.turns.pop() else {
+            note("there is no answer yet");
+            return Ok(());
+        };
+        self.sampling.seed = self.sampling.seed.wrapping_add(1);
+        self.speaker.session.set_sampling(&self.speaker.sequence, self.sampling.clone())?;
+        self.say(question.content, out)
+    }
+}
+
+/// The user's side: edited lines on a terminal, and plain ones from a pipe.
+struct Keyboard {
+    editor: DefaultEditor,
+    prompts: [&'static str; 2],
+    /// Set by Ctrl-C during an answer.
+    interrupted: Arc<AtomicBool>,
+    /// While this is set, an interrupt that the editor does not take ends the program.
+    is_waiting: Arc<AtomicBool>,
+}
+
+impl Keyboard {
+    fn new() -> Result<Self> {
+        let (behavior, prompts) = if io::stdin().is_terminal() {
+            note(HELP);
+            (Behavior::PreferTerm, ["> ", "  "])
+        } else {
+            (Behavior::Stdio, ["", ""])
+        };
+        let config = Config::builder().behavior(behavior).auto_add_history(true).build();
+        let [interrupted, is_waiting] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        flag::register_conditional_default(SIGINT, is_waiting.clone())?;
+        flag::register(SIGINT, interrupted.clone())?;
+        Ok(Self { editor: DefaultEditor::with_config(config)?, prompts, interrupted, is_waiting })
+    }
+
+    /// The next message, or `None` at the end of the input. Ctrl-C discards what was typed.
+    fn read(&mut self) -> Result<Option<String>> {
+        self.is_waiting.store(true, Ordering::Relaxed);
+        let mut text = String::new();
+        loop {
+            match self.editor.readline(self.prompts[usize::from(!text.is_empty())]) {
+                Ok(line) => match line.strip_suffix('\\') {
+                    Some(start) => text.extend([start, "\n"]),
+                    None => break text += &line,
+                },
+                Err(ReadlineError::Interrupted) => text.clear(),
+                Err(ReadlineError::Eof) if text.is_empty() => return Ok(None),
+                Err(ReadlineError::Eof) => break,
+                Err(error) => anyhow::bail!("cannot read the input: {error}"),
+            }
+        }
+        self.is_waiting.store(false, Ordering::Relaxed);
+        self.interrupted.store(false, Ordering::Relaxed);
+        Ok(Some(text))
+    }
+}
+
+fn note(text: &str) {
+    eprintln!("{}", console::style(text).dim().for_stderr());
+}
