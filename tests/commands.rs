@@ -203,6 +203,7 @@ fn bad_files() {
         (b"<!DOCTYPE html><html></html>".to_vec(), "web page"),
         (patched(4, 99), "version 99"),
         (patched(first_type, 17), "IQ2_XS"),
+        (tiny_model("clip", VOCABULARY), "vision projector"),
         (tiny_model("mamba", VOCABULARY), "\"mamba\" is not supported"),
     ] {
         assert_one_error(&whip("run -p hi -m").arg(file_of(bytes).path()).finish(), cause);
@@ -214,6 +215,7 @@ fn bad_requests() {
     for (flags, cause) in [
         ("", "use --raw"),
         ("--raw -c 2", "raise it with -c"),
+        ("--raw -l 300+1", "300"),
         ("--raw -ub 0", "(-ub)"),
         ("--raw --disable nothing", "cannot disable `nothing`"),
     ] {
@@ -229,6 +231,8 @@ fn bad_usage() {
         "run -p hi",
         "run -m a",
         "run -m a -hf b -p c",
+        "run -m a -p b -l 15043",
+        "run -m a -p b --raw -sys c",
         "conform --backend x",
         "convert a b --type Q9",
     ] {

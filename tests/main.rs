@@ -2,6 +2,7 @@
 //!
 //! A test whose device, tool or model is missing is reported as ignored, with the reason.
 
+mod chat;
 mod commands;
 mod conformance;
 mod kernels;
@@ -11,7 +12,7 @@ mod support;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let trials = [conformance::trials, kernels::trials, models::trials, commands::trials];
+    let trials = [conformance::trials, kernels::trials, models::trials, commands::trials, chat::trials];
     let trials = trials.into_iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()
 }

@@ -146,6 +146,9 @@ impl Screen<'_> {
     }
 
     fn finish(self) -> Result<String> {
+        if self.thought_is_open {
+            eprintln!();
+        }
         if !self.is_json {
             writeln!(self.out)?;
         }

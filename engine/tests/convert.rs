@@ -90,6 +90,94 @@ fn rope_scaling_is_carried_over() {
 }
 
 #[test]
+fn an_early_mistrals_window_ends_its_context() {
+    let context = |class: &str, is_used| {
+        let gguf = changed(|c| {
+            c.config["architectures"] = json!([class]);
+            (c.config["sliding_window"], c.config["use_sliding_window"]) = (json!(48), is_used);
+        });
+        let gguf = gguf.unwrap();
+        shown(&gguf, &format!("{}.context_length", gguf.metadata.get::<&str>("general.architecture").unwrap()))
+    };
+    assert_eq!(context("MistralForCausalLM", json!(null)), "48");
+    assert_eq!(context("Qwen2ForCausalLM", json!(false)), "64");
+}
+
+/// Makes a two-layer checkpoint one of Gemma's, with a vision tower beside it.
+fn gemma(c: &mut Checkpoint, class: &str, prefix: &str) {
+    for layer in 0..2 {
+        let norms = [("self_attn.q_norm", 8), ("self_attn.k_norm", 8), ("pre_feedforward_layernorm", 32), ("post_feedforward_layernorm", 32)];
+        c.shapes.extend(norms.map(|(name, n)| (format!("model.layers.{layer}.{name}.weight"), vec![n])));
+    }
+    c.shapes = c.shapes.iter().map(|(name, s)| (name.replace("model.", prefix), s.clone())).collect();
+    c.shapes.insert("vision_tower.patches.weight".into(), vec![2, 2, 2, 2]);
+    c.config.as_object_mut().unwrap().retain(|key, _| !["architectures", "rope_theta"].contains(&key.as_str()));
+    c.config = json!({"architectures": [class], "text_config": c.config});
+    c.tokenizer["model"]["byte_fallback"] = json!(true);
+    c.tokenizer["added_tokens"][2] = json!({"id": 8, "content": "<|channel>", "special": true});
+    c.tokenizer["added_tokens"][1]["id"] = json!(12);
+}
+
+#[test]
+fn gemma_3_gets_its_defaults_and_one_more_in_each_norm() {
+    let with = |key: &str, value| {
+        changed(|c| {
+            gemma(c, "Gemma3ForConditionalGeneration", "language_model.model.");
+            c.config["text_config"]["query_pre_attn_scalar"] = json!(8);
+            c.config["text_config"][key] = value;
+        })
+    };
+    let gguf = with("rope_scaling", json!({"rope_type": "linear", "factor": 8})).unwrap();
+    let keys = ["rope.freq_base", "rope.freq_base_swa", "rope.scaling.factor", "attention.sliding_window"];
+    let values = keys.map(|key| shown(&gguf, &format!("gemma3.{key}")));
+    assert_eq!(values, ["1000000.0", "10000.0", "8.0", "4096"]);
+    for tensor in gguf.tensors() {
+        assert_eq!(tensor.to_f32()[1], value(1) + if tensor.shape.len() == 1 { 1.0 } else { 0.0 });
+    }
+    assert_says(with("query_pre_attn_scalar", json!(9)), "query_pre_attn_scalar of 9");
+    assert_says(with("sliding_window_pattern", json!(2)), "not every sixth");
+    assert_says(with("attn_logit_softcapping", json!(50)), "variant of Gemma's attention");
+}
+
+#[test]
+fn gemma_4_describes_its_unlike_layers() {
+    let gguf = changed(|c| {
+        gemma(c, "Gemma4ForConditionalGeneration", "model.language_model.");
+        c.config["text_config"]["layer_types"] = json!(["sliding_attention", "full_attention"]);
+        let name = |module: &str| format!("model.language_model.layers.1.{module}");
+        c.shapes.remove(&name("self_attn.v_proj.weight"));
+        c.shapes.insert(name("layer_scalar"), vec![1]);
+        let global: [(_, &[usize]); _] = [
+            ("self_attn.q_proj", &[64, 32]),
+            ("self_attn.o_proj", &[32, 64]),
+            ("self_attn.q_norm", &[16]),
+            ("self_attn.k_norm", &[16]),
+            ("mlp.gate_proj", &[512, 32]),
+            ("mlp.up_proj", &[512, 32]),
+            ("mlp.down_proj", &[32, 512]),
+        ];
+        c.shapes.extend(global.map(|(module, shape)| (name(module) + ".weight", shape.into())));
+    })
+    .unwrap();
+    for (key, value) in [
+        ("gemma4.attention.sliding_window_pattern", "[true, false]"),
+        ("gemma4.attention.head_count_kv", "[2, 1]"),
+        ("gemma4.attention.key_length", "16"),
+        ("gemma4.attention.key_length_swa", "8"),
+        ("gemma4.feed_forward_length", "[256, 512]"),
+        ("gemma4.embedding_length_per_layer_input", "0"),
+        ("tokenizer.ggml.model", r#""gemma4""#),
+    ] {
+        assert_eq!(shown(&gguf, key), value, "{key}");
+    }
+    assert_eq!(gguf.metadata.get::<&[i32]>("tokenizer.ggml.token_type").unwrap()[6..9], [3, 5, 4]);
+    let values = |name: &str| gguf.tensor(name).unwrap().to_f32();
+    assert_eq!(values("rope_freqs.weight")[..4], [1.0, 1.0, 1e30, 1e30]);
+    assert_eq!(values("blk.1.layer_output_scale.weight"), [value(0)]);
+    assert_eq!(values("output_norm.weight")[1], value(1));
+}
+
+#[test]
 fn a_byte_level_vocabulary_is_described() {
     let gguf = changed(|c| c.settings["pad_token"] = json!({"content": "<tool>"})).unwrap();
     let m = &gguf.metadata;

@@ -1,0 +1,127 @@
+//! `whip chat`, and the flags for replies that it shares with `whip run`.
+
+use std::io::{Read, Write};
+use std::process::{Child, Stdio};
+
+use libtest_mimic::Trial;
+use serde_json::Value;
+use tempfile::NamedTempFile;
+use whipcrack_core::gguf::{self, Gguf};
+
+use crate::support::{Finished, Run, always, assert_has, file_of, tiny_file, whip};
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        always("chat::turns_reuse_what_came_before", turns_reuse_what_came_before),
+        always("chat::a_full_context_is_said_and_survived", a_full_context_is_said_and_survived),
+        always("chat::an_interrupt_keeps_the_conversation", an_interrupt_keeps_the_conversation),
+        always("chat::thinking_is_not_the_answer", thinking_is_not_the_answer),
+        always("chat::stop_strings", stop_strings),
+        always("chat::sampling_flags", sampling_flags),
+        always("chat::log_probabilities", log_probabilities),
+    ]
+}
+
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:\
+    {% if enable_thinking %}<think>{% endif %}";
+
+/// Makes every token the letter `x`. A byte's token is three past its value.
+const ONLY_X: &str = "-l 123+1000";
+
+/// A tiny model with a template. Each byte of a prompt is a token, and four more come first.
+fn model() -> NamedTempFile {
+    let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
+    model.metadata.insert("tokenizer.chat_template", TEMPLATE);
+    let mut bytes = Vec::new();
+    gguf::write(&mut bytes, &model.metadata, model.tensors()).unwrap();
+    file_of(bytes)
+}
+
+fn chat(flags: &str, input: &str) -> Finished {
+    let mut command = whip(&format!("chat --backend cpu {flags} -m"));
+    command.stdin(file_of(input).reopen().unwrap()).arg(model().path()).succeed()
+}
+
+fn run(flags: &str) -> Finished {
+    whip(&format!("run --backend cpu -p hi {flags} -m")).arg(model().path()).succeed()
+}
+
+/// The length of each turn's prompt, and how much of it was reused.
+fn prompts(log: &str) -> Vec<(usize, usize)> {
+    let counts = |line: &str| {
+        let (prompt, rest) = line.split_once(" prompt tokens (")?;
+        prompt.parse().ok().zip(rest.split_once(' ')?.0.parse().ok())
+    };
+    log.lines().filter_map(counts).collect()
+}
+
+fn turns_reuse_what_came_before() {
+    let input = "one\n\ntwo\\\nlines\n/undo\nsix\n/regen\n/clear\nten\n/exit\nunread\n";
+    let talk = chat(&format!("-sys S -n 3 {ONLY_X}"), input);
+    assert_eq!(talk.stdout, "xxx\n".repeat(5));
+    assert_eq!(prompts(&talk.stderr), [(16, 0), (34, 16), (28, 22), (28, 27), (16, 10)]);
+
+    let answers = chat("--temp 2 --seed 1 -n 8 -l 2-inf -l 13-inf", "hi\n/regen\n").stdout;
+    let alone = [1, 2].map(|seed| run(&format!("--temp 2 -s {seed} -n 8 -l 2-inf -l 13-inf")).stdout);
+    assert!(answers == alone.concat() && alone[0] != alone[1], "{answers:?} for {alone:?}");
+}
+
+fn a_full_context_is_said_and_survived() {
+    let talk = chat(&format!("-c 64 {ONLY_X}"), "one\ntwo\n/clear\nsix\n");
+    assert_has(&talk.stderr, "the context is full: the answer was cut at 64 tokens");
+    assert_has(&talk.stderr, "the context is full: this turn needs 74 tokens of 64");
+    assert_eq!(prompts(&talk.stderr), [(12, 0), (12, 6)]);
+}
+
+/// The answer would fill the pipe many times over, so it cannot end before the interrupt arrives.
+fn an_interrupt_keeps_the_conversation() {
+    let (model, mut command) = (model(), whip(&format!("chat --backend cpu -t 1 --n-probs 300 -n 200 {ONLY_X} -m")));
+    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child: Child = piped.arg(model.path()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"one\ntwo\n").unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).succeed();
+
+    let output = child.wait_with_output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    let first = String::from_utf8(output.stdout).unwrap().lines().count() - 200;
+    assert!((1..200).contains(&first), "{log}");
+    assert_eq!(prompts(&log), [(12, 0), (21 + first, 12)]);
+}
+
+fn thinking_is_not_the_answer() {
+    let talk = chat(&format!("--reasoning on -n 3 {ONLY_X}"), "one\ntwo\n");
+    assert_eq!(talk.stdout, "\n\n");
+    assert_has(&talk.stderr, "xxx");
+    assert_eq!(prompts(&talk.stderr), [(19, 0), (28, 12)]);
+}
+
+fn stop_strings() {
+    let stopped = run(&format!("-n 9 --stop xy -r xxx {ONLY_X}"));
+    assert_eq!(stopped.stdout, "\n");
+    assert_has(&stopped.stderr, " 3 generated");
+    assert_eq!(run(&format!("-n 3 --stop xxxx {ONLY_X}")).stdout, "xxx\n");
+}
+
+fn sampling_flags() {
+    let greedy = run("-n 12").stdout;
+    for filter in ["--top-k 1", "--top-p 0.0001", "--min-p 1"] {
+        assert_eq!(run(&format!("-n 12 --temp 5 {filter}")).stdout, greedy, "{filter}");
+    }
+    let two = "-n 4 -l 123+200 -l 124+100";
+    assert_eq!(run(&format!("{two} --presence-penalty 150")).stdout[..2], *"xy");
+    assert_eq!(run(&format!("{two} --frequency-penalty 70")).stdout, "xxyx\n");
+    assert_eq!(run(&format!("{two} --repeat-penalty 4 --repeat-last-n 1")).stdout, "xyxy\n");
+}
+
+fn log_probabilities() {
+    let lines = run("-n 3 --n-probs 300").stdout;
+    assert_eq!(lines.lines().count(), 3);
+    for line in lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        let top = line["top"].as_array().unwrap();
+        assert!(["id", "text", "logprob"].iter().all(|&key| line[key] == top[0][key]), "{line}");
+        let total: f64 = top.iter().map(|entry| entry["logprob"].as_f64().unwrap().exp()).sum();
+        assert!((total - 1.0).abs() < 1e-4, "{total}");
+    }
+}
