@@ -62,7 +62,8 @@ fn turns_reuse_what_came_before() {
     assert_eq!(prompts(&talk.stderr), [(16, 0), (34, 16), (28, 22), (28, 27), (16, 10)]);
 
     let answers = chat("--temp 2 --seed 1 -n 8 -l 2-inf -l 13-inf", "hi\n/regen\n").stdout;
-    let alone = [1, 2].map(|seed| run(&format!("--temp 2 -s {seed} -n 8 -l 2-inf -l 13-inf")).stdout);
+    let alone =
+        [1, 2].map(|seed| run(&format!("--temp 2 -s {seed} -n 8 -l 2-inf -l 13-inf")).stdout);
     assert!(answers == alone.concat() && alone[0] != alone[1], "{answers:?} for {alone:?}");
 }
 
@@ -75,7 +76,8 @@ fn a_full_context_is_said_and_survived() {
 
 /// The answer would fill the pipe many times over, so it cannot end before the interrupt arrives.
 fn an_interrupt_keeps_the_conversation() {
-    let (model, mut command) = (model(), whip(&format!("chat --backend cpu -t 1 --n-probs 300 -n 200 {ONLY_X} -m")));
+    let (model, mut command) =
+        (model(), whip(&format!("chat --backend cpu -t 1 --n-probs 300 -n 200 {ONLY_X} -m")));
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child: Child = piped.arg(model.path()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"one\ntwo\n").unwrap();

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use whipcrack_engine::{ChatTemplate, LogProbabilities, Message, Model, Piece, Reply, Sequence, Session, Tokenizer};
+use whipcrack_engine::{
+    ChatTemplate, LogProbabilities, Message, Model, Piece, Reply, Sequence, Session, Tokenizer,
+};
 
 /// What the model is told, beside the user's words.
 #[derive(clap::Args)]
@@ -45,7 +47,13 @@ pub struct Limits {
     #[arg(short = 'n', long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     n_predict: i64,
     /// End the reply just before this text; may be repeated
-    #[arg(short = 'r', long, visible_alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(
+        short = 'r',
+        long,
+        visible_alias = "reverse-prompt",
+        value_name = "TEXT",
+        allow_hyphen_values = true
+    )]
     pub stop: Vec<String>,
 }
 
@@ -80,12 +88,18 @@ pub struct Answer {
 
 impl Speaker<'_> {
     /// Replies to the whole `prompt`, of which it computes only what the last one did not hold.
-    pub fn answer(&mut self, prompt: &[u32], mut reply: Reply, out: &mut dyn Write) -> Result<Answer> {
+    pub fn answer(
+        &mut self,
+        prompt: &[u32],
+        mut reply: Reply,
+        out: &mut dyn Write,
+    ) -> Result<Answer> {
         let start = Instant::now();
         let reused = self.session.reuse(&self.sequence, prompt)?;
         let mut tokens = self.session.generate(&self.sequence, &prompt[reused..])?;
         let (prefill, start) = (start.elapsed(), Instant::now());
-        let mut screen = Screen { out, answer: String::new(), thought_is_open: false, is_json: false };
+        let mut screen =
+            Screen { out, answer: String::new(), thought_is_open: false, is_json: false };
         let (mut generated, mut filled_context) = (0, false);
         while !reply.has_ended()
             && Some(generated) != self.limits.tokens()
@@ -104,7 +118,15 @@ impl Speaker<'_> {
         let decode = start.elapsed();
         screen.show(reply.finish())?;
         let text = screen.finish()?;
-        Ok(Answer { text, filled_context, prompt: prompt.len(), reused, generated, prefill, decode })
+        Ok(Answer {
+            text,
+            filled_context,
+            prompt: prompt.len(),
+            reused,
+            generated,
+            prefill,
+            decode,
+        })
     }
 }
 
@@ -134,7 +156,12 @@ impl Screen<'_> {
         Ok(self.out.flush()?)
     }
 
-    fn show_odds(&mut self, tokenizer: &Tokenizer, token: u32, odds: &LogProbabilities) -> Result<()> {
+    fn show_odds(
+        &mut self,
+        tokenizer: &Tokenizer,
+        token: u32,
+        odds: &LogProbabilities,
+    ) -> Result<()> {
         let entry = |&(id, logprob): &(u32, f32)| {
             let mut decoder = tokenizer.decoder();
             json!({"id": id, "text": decoder.push(id) + &decoder.finish(), "logprob": logprob})

@@ -21,7 +21,8 @@ pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
         ("-ctk", "--cache-type-k"),
         ("-ctv", "--cache-type-v"),
     ];
-    const TAKE_TEXT: [&str; 3] = ["-p", "--prompt", "--system-prompt"];
+    const TAKE_TEXT: [&str; 6] =
+        ["-p", "--prompt", "--system-prompt", "-r", "--stop", "--reverse-prompt"];
     let mut respelled: Vec<OsString> = Vec::new();
     for arg in args {
         let is_text =

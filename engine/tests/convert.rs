@@ -97,7 +97,13 @@ fn an_early_mistrals_window_ends_its_context() {
             (c.config["sliding_window"], c.config["use_sliding_window"]) = (json!(48), is_used);
         });
         let gguf = gguf.unwrap();
-        shown(&gguf, &format!("{}.context_length", gguf.metadata.get::<&str>("general.architecture").unwrap()))
+        shown(
+            &gguf,
+            &format!(
+                "{}.context_length",
+                gguf.metadata.get::<&str>("general.architecture").unwrap()
+            ),
+        )
     };
     assert_eq!(context("MistralForCausalLM", json!(null)), "48");
     assert_eq!(context("Qwen2ForCausalLM", json!(false)), "64");
@@ -106,12 +112,23 @@ fn an_early_mistrals_window_ends_its_context() {
 /// Makes a two-layer checkpoint one of Gemma's, with a vision tower beside it.
 fn gemma(c: &mut Checkpoint, class: &str, prefix: &str) {
     for layer in 0..2 {
-        let norms = [("self_attn.q_norm", 8), ("self_attn.k_norm", 8), ("pre_feedforward_layernorm", 32), ("post_feedforward_layernorm", 32)];
-        c.shapes.extend(norms.map(|(name, n)| (format!("model.layers.{layer}.{name}.weight"), vec![n])));
+        let norms = [
+            ("self_attn.q_norm", 8),
+            ("self_attn.k_norm", 8),
+            ("pre_feedforward_layernorm", 32),
+            ("post_feedforward_layernorm", 32),
+        ];
+        c.shapes.extend(
+            norms.map(|(name, n)| (format!("model.layers.{layer}.{name}.weight"), vec![n])),
+        );
     }
-    c.shapes = c.shapes.iter().map(|(name, s)| (name.replace("model.", prefix), s.clone())).collect();
+    c.shapes =
+        c.shapes.iter().map(|(name, s)| (name.replace("model.", prefix), s.clone())).collect();
     c.shapes.insert("vision_tower.patches.weight".into(), vec![2, 2, 2, 2]);
-    c.config.as_object_mut().unwrap().retain(|key, _| !["architectures", "rope_theta"].contains(&key.as_str()));
+    c.config
+        .as_object_mut()
+        .unwrap()
+        .retain(|key, _| !["architectures", "rope_theta"].contains(&key.as_str()));
     c.config = json!({"architectures": [class], "text_config": c.config});
     c.tokenizer["model"]["byte_fallback"] = json!(true);
     c.tokenizer["added_tokens"][2] = json!({"id": 8, "content": "<|channel>", "special": true});
@@ -128,7 +145,8 @@ fn gemma_3_gets_its_defaults_and_one_more_in_each_norm() {
         })
     };
     let gguf = with("rope_scaling", json!({"rope_type": "linear", "factor": 8})).unwrap();
-    let keys = ["rope.freq_base", "rope.freq_base_swa", "rope.scaling.factor", "attention.sliding_window"];
+    let keys =
+        ["rope.freq_base", "rope.freq_base_swa", "rope.scaling.factor", "attention.sliding_window"];
     let values = keys.map(|key| shown(&gguf, &format!("gemma3.{key}")));
     assert_eq!(values, ["1000000.0", "10000.0", "8.0", "4096"]);
     for tensor in gguf.tensors() {

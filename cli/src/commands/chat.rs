@@ -42,7 +42,8 @@ impl Chat {
         let interrupted = &keyboard.interrupted.clone();
         let speaker = Speaker { session, sequence, tokenizer, limits: &self.limits, interrupted };
         let opening = self.framing.opening();
-        let mut conversation = Conversation { speaker, template, sampling, opening, turns: Vec::new() };
+        let mut conversation =
+            Conversation { speaker, template, sampling, opening, turns: Vec::new() };
 
         while let Some(text) = keyboard.read()? {
             match text.trim() {
@@ -78,7 +79,9 @@ impl Conversation<'_> {
         let advice = "/undo or /clear makes room, and -c sets a larger one";
         if prompt.len() > context {
             let needed = prompt.len();
-            eprintln!("the context is full: this turn needs {needed} tokens of {context}; {advice}");
+            eprintln!(
+                "the context is full: this turn needs {needed} tokens of {context}; {advice}"
+            );
             return Ok(());
         }
         let reply = Reply::to(&prompt, tokenizer, &self.speaker.limits.stop);

@@ -95,7 +95,8 @@ fn language_tensors(tensors: Vec<Tensor>) -> BTreeMap<String, Tensor> {
 
 /// The tensors under their GGUF names, in the order of use: the embedding table is the first.
 fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec<Weight>, Error> {
-    let (dialect, mut unused, mut weights) = (Dialect::of(family), language_tensors(tensors), Vec::new());
+    let (dialect, mut unused, mut weights) =
+        (Dialect::of(family), language_tensors(tensors), Vec::new());
     let mut take = |source: &str, layer: &str, module: &str, is_needed: bool| {
         let weight = unused.remove(&format!("{source}.weight")).or_else(|| unused.remove(source));
         if weight.is_none() && is_needed {
@@ -103,10 +104,13 @@ fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec
         }
         let bias = unused.remove(&format!("{source}.bias"));
         for (tensor, part) in weight.zip(Some("weight")).into_iter().chain(bias.zip(Some("bias"))) {
-            let (head, outputs) = (config.head(), config.outputs(module).filter(|_| dialect.optional.is_empty()));
+            let (head, outputs) =
+                (config.head(), config.outputs(module).filter(|_| dialect.optional.is_empty()));
             let agrees = |n| tensor.shape.first() == Some(&n) && head.is_multiple_of(2);
             if tensor.shape.len() > 2 || !outputs.is_none_or(agrees) {
-                return Err(Error::Inconsistent(format!("has {tensor:?}, against its config.json")));
+                return Err(Error::Inconsistent(format!(
+                    "has {tensor:?}, against its config.json"
+                )));
             }
             weights.push(Weight {
                 tensor: Tensor { name: format!("{layer}{module}.{part}"), ..tensor },
@@ -122,7 +126,12 @@ fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec
     for layer in 0..config.num_hidden_layers.max(1) {
         for (source, module) in family.layer.concat() {
             let is_needed = !dialect.optional.contains(&module);
-            take(&format!("model.layers.{layer}.{source}"), &format!("blk.{layer}."), module, is_needed)?;
+            take(
+                &format!("model.layers.{layer}.{source}"),
+                &format!("blk.{layer}."),
+                module,
+                is_needed,
+            )?;
         }
     }
     take("model.norm", "", "output_norm", true)?;

@@ -61,7 +61,15 @@ static GEMMA4: Dialect = Dialect {
         ("per_layer_model_projection", "per_layer_model_proj"),
         ("per_layer_projection_norm", "per_layer_proj_norm"),
     ],
-    optional: &["attn_k", "attn_k_norm", "attn_v", "inp_gate", "proj", "post_norm", "layer_output_scale"],
+    optional: &[
+        "attn_k",
+        "attn_k_norm",
+        "attn_v",
+        "inp_gate",
+        "proj",
+        "post_norm",
+        "layer_output_scale",
+    ],
     finish: gemma4,
 };
 
@@ -82,7 +90,11 @@ fn gemma(config: &Config, keys: &mut Keys) -> Result<Vec<bool>, Error> {
     let default_base = others["rope_local_base_freq"].as_f64().unwrap_or(10_000.0);
     let local = Rope { settings: &config.rope_parameters["sliding_attention"], default_base };
     let both_ways = &others["use_bidirectional_attention"];
-    if local.kind() != "default" || others["attn_logit_softcapping"].is_number() || both_ways == true || both_ways == "all" {
+    if local.kind() != "default"
+        || others["attn_logit_softcapping"].is_number()
+        || both_ways == true
+        || both_ways == "all"
+    {
         return Err(Error::Unsupported("this variant of Gemma's attention".into()));
     }
     keys.set("rope.freq_base_swa", local.base() as f32);
@@ -134,7 +146,8 @@ fn gemma4(config: &Config, weights: &mut [Weight], keys: &mut Keys) -> Result<us
     let global = slides.iter().position(|slides| !slides).unwrap_or(0);
     let head = outputs(format!("blk.{global}.attn_q_norm.weight"))?;
     let global_kv_heads = outputs(format!("blk.{global}.attn_k.weight"))? / head;
-    let kv_heads = slides.iter().map(|&slides| if slides { config.kv_heads() } else { global_kv_heads });
+    let kv_heads =
+        slides.iter().map(|&slides| if slides { config.kv_heads() } else { global_kv_heads });
     let widths = (0..slides.len()).map(|layer| outputs(format!("blk.{layer}.ffn_up.weight")));
     let shared = config.others["num_kv_shared_layers"].as_u64().unwrap_or(0) as usize;
 

@@ -35,7 +35,9 @@ impl Rope<'_> {
             "proportional" => {
                 let factor = self.number("factor").unwrap_or(1.0) as f32;
                 let turning = (share * (head / 2) as f64) as usize;
-                Ok(Some((0..head / 2).map(|pair| if pair < turning { factor } else { 1e30 }).collect()))
+                Ok(Some(
+                    (0..head / 2).map(|pair| if pair < turning { factor } else { 1e30 }).collect(),
+                ))
             }
             _ if share != 1.0 => Err(Error::Unsupported("RoPE over part of a head".into())),
             "default" => Ok(None),
@@ -51,7 +53,8 @@ impl Rope<'_> {
             // hardly turned are slowed by the whole factor, and those between are blended.
             "llama3" => {
                 let (trained, factor) = (trained?, self.number("factor")?);
-                let (few, many) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
+                let (few, many) =
+                    (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
                 let divisor = |place: f64| {
                     let turns = trained * self.base().powf(-place) / TAU;
                     let kept = ((turns - few) / (many - few)).clamp(0.0, 1.0);

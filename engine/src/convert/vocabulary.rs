@@ -45,7 +45,15 @@ const ROLES: [(&str, &str); 4] =
     [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
 
 /// Gemma 4's special tokens that frame thoughts and calls of tools, which a reader must see.
-const VISIBLE: [&str; 7] = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+const VISIBLE: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
 
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
@@ -162,16 +170,17 @@ fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i
         (id, text.clone(), if byte { Kind::Byte } else { Kind::Normal })
     });
     // A text model may share its tokenizer with a larger one, whose tokens for images it lacks.
-    let added = added.iter().filter(|token| token.id < size).map(|Added { id, content: text, special }| {
-        // Markers such as `<|fim_prefix|>` are often not flagged, but no user means them as text.
-        let barred = |(open, close)| text.starts_with(open) && text.ends_with(close);
-        let is_control = *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred);
-        if is_control && !VISIBLE.contains(&text.as_str()) {
-            (*id, text.clone(), Kind::Control)
-        } else {
-            (*id, text.replace('▁', " "), Kind::UserDefined)
-        }
-    });
+    let added =
+        added.iter().filter(|token| token.id < size).map(|Added { id, content: text, special }| {
+            // Markers such as `<|fim_prefix|>` are often not flagged, but no user means them as text.
+            let barred = |(open, close)| text.starts_with(open) && text.ends_with(close);
+            let is_control = *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred);
+            if is_control && !VISIBLE.contains(&text.as_str()) {
+                (*id, text.clone(), Kind::Control)
+            } else {
+                (*id, text.replace('▁', " "), Kind::UserDefined)
+            }
+        });
     let mut tokens = Vec::from_iter((0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)));
     for (id, text, kind) in plain.chain(added) {
         let Some(token) = tokens.get_mut(id) else {
