@@ -37,7 +37,7 @@ fn model() -> NamedTempFile {
     file_of(bytes)
 }
 
-fn chat(flags: &str, input: &str) -> Finished {
+fn chat(flags: &str, input: impl AsRef<[u8]>) -> Finished {
     let mut command = whip(&format!("chat --backend cpu {flags} -m"));
     command.stdin(file_of(input).reopen().unwrap()).arg(model().path()).succeed()
 }
@@ -56,7 +56,7 @@ fn prompts(log: &str) -> Vec<(usize, usize)> {
 }
 
 fn turns_reuse_what_came_before() {
-    let input = "one\n\ntwo\\\nlines\n/undo\nsix\n/regen\n/clear\nten\n/exit\nunread\n";
+    let input = b"one\n\xff\n\ntwo\\\nlines\n/undo\nsix\n/regen\n/clear\nten\n/exit\nunread\n";
     let talk = chat(&format!("-sys S -n 3 {ONLY_X}"), input);
     assert_eq!(talk.stdout, "xxx\n".repeat(5));
     assert_eq!(prompts(&talk.stderr), [(16, 0), (34, 16), (28, 22), (28, 27), (16, 10)]);

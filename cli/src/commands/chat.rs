@@ -144,6 +144,10 @@ impl Keyboard {
                 Err(ReadlineError::Interrupted) => text.clear(),
                 Err(ReadlineError::Eof) if text.is_empty() => return Ok(None),
                 Err(ReadlineError::Eof) => break,
+                Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                    eprintln!("that message is not UTF-8, and was left out");
+                    text.clear();
+                }
                 Err(error) => anyhow::bail!("cannot read the input: {error}"),
             }
         }
