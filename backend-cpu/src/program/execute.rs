@@ -190,7 +190,11 @@ fn apply(simd: impl Simd, prim: Prim, ty: Type, out: &mut [Words], [a, b, c]: [&
                 *out = cast(simd.widen(lanes(|i| a[i] as u16)));
             }
         }
-        (LookUp(_), _) => map(out, a, |a: u32| prim.eval(&[a.into()]).bits()),
+        (LookUp(table), _) => {
+            for (out, &a) in out.iter_mut().zip(a) {
+                *out = simd.look_up(table, a);
+            }
+        }
         (Select, _) => {
             for (n, out) in out.iter_mut().enumerate() {
                 let at = |x: &[Words]| x[n.min(x.len() - 1)];

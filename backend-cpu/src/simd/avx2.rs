@@ -109,6 +109,10 @@ impl Simd for Avx2 {
             cast(_mm256_or_si256(cast(onto), masked))
         }
 
+        fn look_up(table: &[i8; 16], indices: Words) -> Words {
+            cast(_mm256_shuffle_epi8(cast([*table; 2]), cast(indices)))
+        }
+
         fn dot(codes: &[Words], x: &[u32], bits: usize) -> Floats {
             // Sums stay 16 bits wide for as many words as cannot overflow them.
             let depth = (128_usize >> bits).clamp(1, codes.len());

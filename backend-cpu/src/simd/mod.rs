@@ -109,6 +109,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         lanes(|i| onto[i] | words[i] >> from.saturating_sub(to) << to.saturating_sub(from) & mask)
     }
 
+    /// Each byte of `indices`, which is below 16, replaced by that entry of `table`.
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: Words) -> Words {
+        cast(cast::<Words, [u8; 32]>(indices).map(|index| table[usize::from(index & 15)]))
+    }
+
     /// For each lane, the exact dot product of its bytes in `codes` with the bytes of `x`, which
     /// are signed and above -128. Codes are `bits` wide, and signed only if that is eight.
     #[inline(always)]

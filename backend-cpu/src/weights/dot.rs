@@ -6,7 +6,7 @@
 use std::array;
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::cast_slice;
 use whipcrack_core::packing::UNIT;
 
 use super::Weights;
@@ -179,9 +179,10 @@ fn unpack(simd: impl Simd, words: &[Words], (planes, table): Coding) -> [Words; 
         codes = add_plane(simd, codes, words, planes[..n].iter().sum(), planes[n]);
     }
     match table {
-        Some(table) => codes.map(|words| {
-            cast(cast::<Words, [u8; 32]>(words).map(|index| table[usize::from(index & 15)]))
-        }),
+        Some(table) => lanes(
+            #[inline(always)]
+            |j| simd.look_up(table, codes[j]),
+        ),
         None => codes,
     }
 }
