@@ -90,7 +90,7 @@ fn rope_turns_the_first_pair_a_quarter() {
 
 #[test]
 fn attention_averages_its_own_cells_when_scores_are_equal() {
-    fn attend(g: &Builder) -> Value<'_> {
+    fn attend(g: &Builder, window: Option<usize>) -> Value<'_> {
         let cells = ids(g, &[64., 65., 66.]);
         let cache = |name: &str, values: [f32; 3]| {
             let values = floats(g, &[3, 1, 16], values.map(|x| [x; 16]).as_flattened());
@@ -105,10 +105,19 @@ fn attention_averages_its_own_cells_when_scores_are_equal() {
             sequences: ids(g, &[1.]).id,
             positions: ids(g, &[1.]).id,
             scale: 0.25,
-            window: None,
+            window,
         }))
     }
-    check(attend, &[2.5; 32]);
+    check(|g| attend(g, None), &[2.5; 32]);
+    check(|g| attend(g, Some(1)), &[4.; 32]);
+}
+
+#[test]
+fn the_largest_values_come_in_order() {
+    check(
+        |g| floats(g, &[2, 4], &[1., 7., 7., 3., -1., -4., 0., -2.]).largest(3),
+        &[7., 7., 3., 0., -1., -2.],
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What the passes make of a two-layer transformer, as text.
+//! What the passes make of a small transformer, as text.
 
 use std::sync::Arc;
 
@@ -34,7 +34,16 @@ fn capabilities() -> Capabilities {
     }
 }
 
-fn transformer(role: Role, layers: usize) -> Graph {
+/// Where a layer has its norms.
+#[derive(Clone, Copy, PartialEq)]
+enum Norms {
+    /// Before each block.
+    Few,
+    /// After each block too, and on every head.
+    Many,
+}
+
+fn transformer(role: Role, layers: usize, norms: Norms) -> Graph {
     let g = &Builder::default();
     let matrix = |name: &str, format: &'static Format, rows: usize| {
         let data = Bytes::new(vec![0; rows * format.size_of(WIDTH)]);
@@ -46,6 +55,8 @@ fn transformer(role: Role, layers: usize) -> Graph {
         ["tokens", "cells", "sequences", "positions"].map(|name| ids(name, Dim::Tokens));
     let turns = g.state("turns", Element::F32, Shape::new(Dim::Tokens, &[64]));
     let pages = g.state("pages", Element::U32, Shape::fixed(&[1, 2]));
+
+    let extra = |x| if norms == Norms::Many { Value::rms_norm(x, 1e-6) } else { x };
 
     let mut x = matrix("embedding", &Q4_K, 4096).gather(tokens);
     for layer in 0..layers {
@@ -59,19 +70,20 @@ fn transformer(role: Role, layers: usize) -> Graph {
         let k = h.linear(weights("k", &Q4_K)).reshape_rows(&[4, 64]);
         let v = h.linear(weights("v", &Q6_K)).reshape_rows(&[4, 64]);
         let attention = Attention {
-            queries: q.rope(turns, Pairing::Halves).id,
-            keys: cache("keys").scatter(cells, k.rope(turns, Pairing::Halves)).id,
-            values: cache("values").scatter(cells, v).id,
+            queries: extra(q).rope(turns, Pairing::Halves).id,
+            keys: cache("keys").scatter(cells, extra(k).rope(turns, Pairing::Halves)).id,
+            values: cache("values").scatter(cells, extra(v)).id,
             pages: pages.id,
             sequences: sequences.id,
             positions: positions.id,
             scale: 0.125,
             window: None,
         };
-        x = x + g.push(Op::Attention(attention)).reshape_rows(&[WIDTH]).linear(weights("o", &Q4_K));
+        let mixed = g.push(Op::Attention(attention)).reshape_rows(&[WIDTH]);
+        x = x + extra(mixed.linear(weights("o", &Q4_K)));
         let h = x.rms_norm(1e-6) * vector("gain");
         let gated = h.linear(weights("gate", &Q4_K)).silu() * h.linear(weights("up", &Q6_K));
-        x = x + gated.linear(weights("down", &Q6_K));
+        x = x + extra(gated.linear(weights("down", &Q6_K)));
     }
     x.softmax();
     let x: Value = if role == Role::Prompt { x.gather(ids("selected", Dim::Outputs)) } else { x };
@@ -84,32 +96,39 @@ fn plan(
     capabilities: Capabilities,
     role: Role,
     layers: usize,
+    norms: Norms,
     disabled: &[String],
 ) -> Result<Arc<Plan>, Error> {
     let capacity = if role == Role::Prompt { CHUNK } else { ONE };
-    Planner::new(capabilities, disabled).plan(transformer(role, layers), role, capacity)
+    Planner::new(capabilities, disabled).plan(transformer(role, layers, norms), role, capacity)
 }
 
 #[test]
 fn graph() {
-    insta::assert_snapshot!(transformer(Role::Prompt, 1));
+    insta::assert_snapshot!(transformer(Role::Prompt, 1, Norms::Few));
 }
 
 #[test]
 fn decode_plan() {
-    insta::assert_snapshot!(plan(capabilities(), Role::Decode, 1, &[]).unwrap());
+    insta::assert_snapshot!(plan(capabilities(), Role::Decode, 1, Norms::Few, &[]).unwrap());
 }
 
 #[test]
 fn prompt_plan() {
-    insta::assert_snapshot!(plan(capabilities(), Role::Prompt, 2, &[]).unwrap());
+    insta::assert_snapshot!(plan(capabilities(), Role::Prompt, 2, Norms::Few, &[]).unwrap());
 }
 
 #[test]
-fn a_layer_decodes_in_five_steps() {
-    let steps =
-        |layers: usize| plan(capabilities(), Role::Decode, layers, &[]).unwrap().steps.len();
-    assert_eq!(steps(4) - steps(3), 5);
+fn decode_plan_with_many_norms() {
+    insta::assert_snapshot!(plan(capabilities(), Role::Decode, 1, Norms::Many, &[]).unwrap());
+}
+
+#[test]
+fn a_layer_decodes_in_five_steps_or_with_many_norms_six() {
+    let steps = |layers: usize, norms: Norms| {
+        plan(capabilities(), Role::Decode, layers, norms, &[]).unwrap().steps.len()
+    };
+    assert_eq!([Norms::Few, Norms::Many].map(|norms| steps(4, norms) - steps(3, norms)), [5, 6]);
 }
 
 #[test]
@@ -117,8 +136,9 @@ fn each_pass_changes_what_those_before_it_leave() {
     let names: Vec<String> = PASSES.iter().map(|pass| pass.name.into()).collect();
     let text = |enabled: usize| {
         let capabilities = || Capabilities { buffer_bytes: 300_000, ..capabilities() };
-        let plans = [Role::Prompt, Role::Decode]
-            .map(|role| plan(capabilities(), role, 2, &names[enabled..]));
+        let plans =
+            [(Role::Prompt, Norms::Few), (Role::Decode, Norms::Few), (Role::Decode, Norms::Many)]
+                .map(|(role, norms)| plan(capabilities(), role, 2, norms, &names[enabled..]));
         plans.map(|plan| plan.map(|plan| plan.to_string()).ok())
     };
     let first_to_fit = names.iter().position(|name| name == "shard").unwrap();
@@ -130,14 +150,14 @@ fn each_pass_changes_what_those_before_it_leave() {
 #[test]
 fn a_buffer_that_cannot_be_split_is_named() {
     let tiny = Capabilities { buffer_bytes: 60_000, ..capabilities() };
-    let message = plan(tiny, Role::Decode, 1, &[]).unwrap_err().to_string();
+    let message = plan(tiny, Role::Decode, 1, Norms::Few, &[]).unwrap_err().to_string();
     assert!(message.starts_with("f16[128, 256] state keys0 needs 65536 bytes"), "{message}");
 }
 
 #[test]
 fn scratch_memory_does_not_grow_with_depth() {
     let scratch = |layers: usize| {
-        let plans = [plan(capabilities(), Role::Prompt, layers, &[]).unwrap()];
+        let plans = [plan(capabilities(), Role::Prompt, layers, Norms::Few, &[]).unwrap()];
         Memory::of(&plans).bytes(|allocation| matches!(allocation, Allocation::Scratch(_)))
     };
     assert_eq!(scratch(4), scratch(12));
@@ -146,9 +166,9 @@ fn scratch_memory_does_not_grow_with_depth() {
 #[test]
 fn plans_are_cached_by_graph_and_weights() {
     let mut planner = Planner::new(capabilities(), &[]);
-    let graph = transformer(Role::Decode, 1);
+    let graph = transformer(Role::Decode, 1, Norms::Few);
     let first = planner.plan(graph.clone(), Role::Decode, ONE).unwrap();
     assert!(Arc::ptr_eq(&first, &planner.plan(graph, Role::Decode, ONE).unwrap()));
-    let other_weights = transformer(Role::Decode, 1);
+    let other_weights = transformer(Role::Decode, 1, Norms::Few);
     assert!(!Arc::ptr_eq(&first, &planner.plan(other_weights, Role::Decode, ONE).unwrap()));
 }

@@ -41,7 +41,14 @@ impl fmt::Display for Kernel {
             Self::Rows(rows) => write!(f, "rows\n{rows}"),
             Self::Product(product) => {
                 writeln!(f, "product with {}", product.input)?;
-                product.prologue.iter().try_for_each(|prologue| write!(f, "{prologue}"))?;
+                if let Some(prologue) = &product.prologue {
+                    write!(
+                        f,
+                        "{}",
+                        RowLoop { stores: prologue.stores[1..].to_vec(), ..prologue.clone() }
+                    )?;
+                    writeln!(f, "    input[col] = {}", prologue.stores[0].value)?;
+                }
                 product.segments.iter().try_for_each(|segment| {
                     writeln!(f, "  for col in {}", segment.width)?;
                     for (n, operand) in segment.operands.iter().enumerate() {

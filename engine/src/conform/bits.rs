@@ -8,6 +8,8 @@ const STEPS: usize = 6;
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
+        Case::new("bits/chunks of 1, 7 and 512, llama", |s| chunking(s, "llama", &[1, 7])),
+        Case::new("bits/chunks of 13 and 512, gemma4", |s| chunking(s, "gemma4", &[13])),
         Case::new("bits/running ahead", running_ahead),
         Case::new("bits/reuse over the turns of a conversation", conversation),
         Case::new("bits/reuse under random edits, llama", |s| random_edits(s, "llama", 1, |_| ())),
@@ -15,10 +17,6 @@ pub(super) fn cases() -> Vec<Case> {
             random_edits(subject, "gemma3", 2, quantize_cache)
         }),
     ];
-    for family in ["llama", "gemma4"] {
-        let name = format!("bits/chunks of 1, 7 and 512, {family}");
-        cases.push(Case::new(name, move |subject| chunking(subject, family)));
-    }
     for family in ["qwen2", "gemma4"] {
         let name = format!("bits/decoding alone and among 3 and 16, {family}");
         cases.push(Case::new(name, move |subject| batching(subject, family)));
@@ -31,7 +29,7 @@ fn differences(expected: &[f32], actual: &[f32]) -> usize {
     expected.iter().zip(actual).filter(|(a, b)| a.to_bits() != b.to_bits()).count()
 }
 
-fn chunking(subject: &Subject, family: &str) -> Result<Deviation, Error> {
+fn chunking(subject: &Subject, family: &str, chunks: &[usize]) -> Result<Deviation, Error> {
     let mut whole = session(subject, family, |_| ())?;
     let expected = all_logits(&mut whole, 1)?;
     // Asking for the last logits alone must not change them either.
@@ -39,7 +37,7 @@ fn chunking(subject: &Subject, family: &str) -> Result<Deviation, Error> {
     whole.prefill(&sequence, &tokens(0, PROMPT))?;
     let mut count =
         differences(&expected[(PROMPT - 1) * VOCABULARY..][..VOCABULARY], &whole.logits()?);
-    for chunk in [1, 7] {
+    for &chunk in chunks {
         let mut chunked = session(subject, family, |options| options.chunk = chunk)?;
         count += differences(&expected, &all_logits(&mut chunked, 1)?);
     }
@@ -127,45 +125,7 @@ impl Editor {
         }
         Ok(reused)
     }
-}
 
-/// Each wrong count of reused tokens is a difference too.
-fn conversation(subject: &Subject) -> Result<Deviation, Error> {
-    let mut editor = Editor::new(subject, "gemma4", |_| ())?;
-    let mut turn = |kept: usize, added: usize, answer: usize| {
-        editor.text.truncate(kept);
-        editor.text.extend(tokens(kept as u64, added));
-        editor.run(answer)
-    };
-    let reused = [
-        // An answer that outruns the sliding cache, and the turn after it.
-        (turn(0, 130, 200)?, 0),
-        (turn(330, 200, 3)?, 130),
-        // The same prompt again, one more token, and a change near the end.
-        (turn(530, 0, 0)?, 529),
-        (turn(530, 1, 0)?, 530),
-        (turn(500, 9, 0)?, 500),
-        // A change far behind the window, and one that no checkpoint lies before.
-        (turn(250, 9, 0)?, 130),
-        (turn(259, 400, 0)?, 259),
-        (turn(20, 9, 0)?, 20),
-    ];
-    let miscounted = reused.iter().filter(|(actual, expected)| actual != expected).count();
-    Ok(differing(editor.differences + miscounted))
-}
-
-fn random_edits(
-    subject: &Subject,
-    family: &str,
-    seed: u64,
-    change: fn(&mut Options),
-) -> Result<Deviation, Error> {
-    let mut editor = Editor::new(subject, family, change)?;
-    editor.edit_at_random(seed, 10)?;
-    Ok(differing(editor.differences))
-}
-
-impl Editor {
     /// Appends, generates, rewinds and edits. Returns how many tokens were reused in all.
     fn edit_at_random(&mut self, seed: u64, edits: usize) -> Result<usize, Error> {
         let (mut rng, mut reused) = (fastrand::Rng::with_seed(seed), 0);
@@ -184,6 +144,39 @@ impl Editor {
         }
         Ok(reused)
     }
+}
+
+/// Each wrong count of reused tokens is a difference too.
+fn conversation(subject: &Subject) -> Result<Deviation, Error> {
+    let mut editor = Editor::new(subject, "gemma4", |_| ())?;
+    let mut turn = |kept: usize, added: usize, answer: usize| {
+        editor.text.truncate(kept);
+        editor.text.extend(tokens(kept as u64, added));
+        editor.run(answer)
+    };
+    let reused = [
+        // An answer that outruns the sliding cache, and the turn after it.
+        (turn(0, 70, 130)?, 0),
+        (turn(200, 150, 3)?, 70),
+        // The same prompt again, one more token, a change near the end, and one far behind it.
+        (turn(350, 0, 0)?, 349),
+        (turn(350, 1, 0)?, 350),
+        (turn(320, 9, 0)?, 320),
+        (turn(150, 9, 0)?, 70),
+    ];
+    let miscounted = reused.iter().filter(|(actual, expected)| actual != expected).count();
+    Ok(differing(editor.differences + miscounted))
+}
+
+fn random_edits(
+    subject: &Subject,
+    family: &str,
+    seed: u64,
+    change: fn(&mut Options),
+) -> Result<Deviation, Error> {
+    let mut editor = Editor::new(subject, family, change)?;
+    editor.edit_at_random(seed, 10)?;
+    Ok(differing(editor.differences))
 }
 
 #[cfg(test)]

@@ -83,8 +83,8 @@ impl Blueprint {
         }
         let enabled = |switch: &str| !options.disabled.iter().any(|name| name == switch);
         // The processor has the file at hand, and would gain nothing from a copy.
-        let is_processor = backend.device().kind == Kind::Processor;
-        let mut tables_on_host = is_processor || !enabled(DEVICE_TABLES);
+        let prefers_host = backend.device().kind == Kind::Processor || !enabled(DEVICE_TABLES);
+        let mut tables_on_host = prefers_host;
         let mut blueprint = Self {
             backend,
             plans: Vec::new(),
@@ -114,8 +114,11 @@ impl Blueprint {
                 blueprint.context
             );
         }
-        for table in blueprint.host_tables.iter().filter(|_| !is_processor) {
-            tracing::warn!("{} stays in host memory, which slows generation a little", table.name);
+        for table in blueprint.host_tables.iter().filter(|_| !prefers_host) {
+            tracing::warn!(
+                "{} stays in host memory to fit the device, at some cost in speed",
+                table.name
+            );
         }
         Ok(blueprint)
     }

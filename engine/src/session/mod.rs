@@ -7,6 +7,8 @@ mod profile;
 mod runs;
 mod sequences;
 mod tally;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use blueprint::DEVICE_TABLES;
 pub use blueprint::{Blueprint, Footprint};

@@ -158,7 +158,7 @@ mod tests {
         }
         grow(&mut window, &mut pool, 9000);
         // The live pages, a checkpoint, the page before one, the one before that, and none.
-        let ends = [8950, 7000, 5940, 5500, 2900].map(|end| window.rewind(end));
+        let ends = [8950, 7000, 5940, 5500, 2500].map(|end| window.rewind(end));
         assert_eq!(ends, [8950, 6000, 5940, 5000, 0]);
         assert_eq!(pool.free(), budget.pages());
     }
