@@ -3,6 +3,7 @@
 mod attention;
 mod product;
 mod rows;
+mod selection;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -51,8 +52,8 @@ impl<S: Simd> Context<'_, S> {
         Ok(match &step.kernel {
             plan::Kernel::Rows(rows) => Box::new(rows::RowLoop::new(self, rows)),
             plan::Kernel::Gather(gather) => Box::new(rows::Gather::new(self, gather)),
-            plan::Kernel::ArgMax(argmax) => Box::new(rows::ArgMax::new(self, argmax)),
-            plan::Kernel::Largest(largest) => Box::new(rows::Largest::new(self, largest)),
+            plan::Kernel::ArgMax(argmax) => Box::new(selection::ArgMax::new(self, argmax)),
+            plan::Kernel::Largest(largest) => Box::new(selection::Largest::new(self, largest)),
             plan::Kernel::Product(product) => Box::new(product::Product::new(self, product)?),
             plan::Kernel::Attention(a) => Box::new(attention::Attention::new(self, a)),
         })

@@ -1,16 +1,14 @@
-//! The skeletons that are little more than their hooks: row loops, gathers and selection.
+//! The skeletons that are little more than their hooks: row loops and gathers.
 
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
-use whipcrack_core::expr::Var;
-use whipcrack_core::graph::{Counts, NO_PICK, Reduction};
+use whipcrack_core::graph::{Counts, Reduction};
 use whipcrack_core::plan;
 
 use super::{Context, Kernel, Workspace, accumulators};
-use crate::memory::Scratch;
 use crate::pool::Pool;
 use crate::program::{Inputs, Program, RUN, Run};
 use crate::simd::math::larger;
@@ -88,7 +86,7 @@ impl<S: Simd> Kernel for RowLoop<S> {
 
 /// Joins values lane by lane, then the lanes, then those left over.
 #[inline(always)]
-fn reduce(values: &[f32], identity: f32, join: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
+pub fn reduce(values: &[f32], identity: f32, join: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
     let joined = vectors.iter().fold([identity; LANES], |all, x| lanes(|i| join(all[i], x[i])));
     rest.iter().copied().fold(fold(joined, join), join)
@@ -122,98 +120,6 @@ impl<S: Simd> Kernel for Gather<S> {
                     self.table.decode(self.simd, skeleton, index, run.col, cast_slice_mut(out));
                 });
             }
-        });
-    }
-}
-
-pub struct ArgMax<S> {
-    simd: S,
-    width: usize,
-    value: Program,
-    stores: Program,
-}
-
-impl<S: Simd> ArgMax<S> {
-    pub fn new(context: &Context<S>, argmax: &plan::ArgMax) -> Self {
-        let (views, pick) = (&context.views, [Var::Pick.into()]);
-        Self {
-            simd: context.simd,
-            width: argmax.width,
-            value: Program::compile(views, Inputs::NONE, slice::from_ref(&argmax.value), &[]),
-            stores: Program::compile(views, Inputs::Uniform(&pick), &[], &argmax.stores),
-        }
-    }
-
-    #[inline(always)]
-    fn pick(&self, scratch: &mut Scratch, counts: Counts, row: usize) -> u32 {
-        let (mut best, mut pick) = (f32::NEG_INFINITY, 0);
-        for run in Run::over(counts, row, 0..self.width) {
-            let values: &[f32] = self.value.run(self.simd, scratch, run, |_, _| {}).output(0);
-            if !values.iter().fold(true, |all, x| all & x.is_finite()) {
-                return NO_PICK;
-            }
-            let largest = reduce(values, best, larger);
-            if largest > best {
-                (best, pick) =
-                    (largest, run.col + values.iter().take_while(|&&x| x < largest).count());
-            }
-        }
-        pick as u32
-    }
-}
-
-impl<S: Simd> Kernel for ArgMax<S> {
-    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
-        pool.run(rows, |work, row| {
-            let pick = self.simd.enter(
-                #[inline(always)]
-                || self.pick(&mut work.hooks, counts, row),
-            );
-            let run = Run { counts, row, col: 0, len: 1 };
-            self.stores.run(self.simd, &mut work.hooks, run, |_, out| out[0] = [pick; LANES]);
-        });
-    }
-}
-
-pub struct Largest<S> {
-    simd: S,
-    width: usize,
-    count: usize,
-    value: Program,
-    stores: Program,
-}
-
-impl<S: Simd> Largest<S> {
-    pub fn new(context: &Context<S>, largest: &plan::Largest) -> Self {
-        let (views, result) = (&context.views, accumulators(1));
-        Self {
-            simd: context.simd,
-            width: largest.width,
-            count: largest.count,
-            value: Program::compile(views, Inputs::NONE, slice::from_ref(&largest.value), &[]),
-            stores: Program::compile(views, Inputs::Varying(&result), &[], &largest.stores),
-        }
-    }
-}
-
-impl<S: Simd> Kernel for Largest<S> {
-    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
-        pool.run(rows, |work, row| {
-            let mut best: Vec<f32> = Vec::with_capacity(self.count + RUN);
-            for run in Run::over(counts, row, 0..self.width) {
-                let values: &[f32] =
-                    self.value.run(self.simd, &mut work.hooks, run, |_, _| {}).output(0);
-                let least = best.get(self.count - 1).copied();
-                best.extend(
-                    values.iter().filter(|x| least.is_none_or(|y| x.total_cmp(&y).is_gt())),
-                );
-                best.sort_by(|a, b| b.total_cmp(a));
-                best.truncate(self.count);
-            }
-            let run = Run { counts, row, col: 0, len: self.count };
-            self.stores.run(self.simd, &mut work.hooks, run, |_, out| {
-                cast_slice_mut(out)[..self.count].copy_from_slice(&best);
-            });
         });
     }
 }

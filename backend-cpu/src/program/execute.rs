@@ -163,7 +163,7 @@ fn apply(simd: impl Simd, prim: Prim, ty: Type, out: &mut [Words], [a, b, c]: [&
         (Neg, _) => map(out, a, |a: f32| -a),
         (Abs, _) => map(out, a, f32::abs),
         (Exp, _) => map(out, a, math::exp),
-        (Log, _) => map(out, a, f32::ln),
+        (Log, _) => map(out, a, math::ln),
         (Tanh, _) => map(out, a, math::tanh),
         (Rsqrt, _) => map(out, a, |a: f32| 1.0 / a.sqrt()),
         (Add, _) => zip(out, a, b, u32::wrapping_add),

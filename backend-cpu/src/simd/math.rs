@@ -1,6 +1,6 @@
 //! Functions of one float without branches or calls, so that loops over them vectorize.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
@@ -29,6 +29,20 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { bounded }
 }
 
+/// The natural logarithm, as a count of twos plus the series of `2 atanh((m - 1) / (m + 1))` for
+/// what is left, `m`, which lies within a factor of the root of two from one.
+#[inline(always)]
+pub fn ln(x: f32) -> f32 {
+    let (normal, shift) = if x < f32::MIN_POSITIVE { (x * (1 << 24) as f32, 24) } else { (x, 0) };
+    let twos = normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let m = f32::from_bits(normal.to_bits().wrapping_sub((twos << 23) as u32));
+    let r = (m - 1.0) / (m + 1.0);
+    let s = r * r;
+    let series = 2.0 + s * (2.0 / 3.0 + s * (2.0 / 5.0 + s * (2.0 / 7.0 + s * (2.0 / 9.0))));
+    let unusual = if x == 0.0 { f32::NEG_INFINITY } else { x.sqrt() };
+    if x > 0.0 && x < f32::INFINITY { (twos - shift) as f32 * LN_2 + r * series } else { unusual }
+}
+
 /// The hyperbolic tangent; by its series near zero, where the closed form cancels.
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
@@ -48,6 +62,11 @@ mod tests {
             assert!((exp(x) - x.exp()).abs() <= 3e-7 * x.exp(), "exp({x})");
             assert!((tanh(x) - x.tanh()).abs() <= 1e-6 * x.tanh().abs(), "tanh({x})");
         }
+        for x in (1..f32::MAX.to_bits()).step_by(9973).map(f32::from_bits) {
+            assert!((ln(x) - x.ln()).abs() <= 4e-7 * x.ln().abs(), "ln({x})");
+        }
+        assert_eq!([0.0, 1.0, f32::INFINITY].map(ln), [f32::NEG_INFINITY, 0.0, f32::INFINITY]);
+        assert!(ln(-1.0).is_nan() && ln(f32::NAN).is_nan());
         assert_eq!([f32::NEG_INFINITY, 0.0, 88.73].map(exp), [0.0, 1.0, f32::INFINITY]);
         assert_eq!([f32::NEG_INFINITY, f32::MAX].map(tanh), [-1.0, 1.0]);
         assert!(exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());

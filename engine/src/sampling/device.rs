@@ -7,7 +7,7 @@
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::graph::{Builder, Dim, Element, MOST_LARGEST, Op, Reduction, Shape, Value};
 
-use super::{MIXING, RULED_OUT, STRIDES, Sampling};
+use super::{BELOW_ONE, MIXING, RULED_OUT, STRIDES, Sampling};
 
 /// The state with each sampled row's [`settings`].
 pub(crate) const SETTINGS: &str = "sampling";
@@ -131,10 +131,13 @@ impl<'g> Sampler<'g> {
     }
 }
 
+/// `-ln(-ln(1 - u))`, for the uniform `u` that a key hashes to.
 fn gumbel(key: Value<'_>) -> Value<'_> {
     let bits = MIXING.into_iter().fold(key, |x, (shift, factor)| (x ^ (x >> shift)) * factor);
-    let uniform = ((bits >> 9_u32).map(Prim::Cast(Type::F32)) + 0.5) * 0.5_f32.powi(23);
-    // A device's logarithm may round to zero, or past it, just below one.
-    let exponential = uniform.map(Prim::Log).map(Prim::Neg).zip(Prim::Max, 0.5_f32.powi(24));
-    exponential.map(Prim::Log).map(Prim::Neg)
+    let uniform =
+        ((bits.map(Prim::Cast(Type::F32)) + 0.5) * 0.5_f32.powi(32)).zip(Prim::Min, BELOW_ONE);
+    // The smallest draws win, and a device's logarithm is too coarse for them.
+    let series = (((uniform * 0.25 + 1.0 / 3.0) * uniform + 0.5) * uniform + 1.0) * uniform;
+    let exponential = (uniform.map(Prim::Neg) + 1.0).map(Prim::Log).map(Prim::Neg);
+    uniform.zip(Prim::Less, 1.0 / 32.0).select(series, exponential).map(Prim::Log).map(Prim::Neg)
 }

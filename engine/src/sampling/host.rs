@@ -1,6 +1,6 @@
 //! What needs a whole row of logits on the host: rare filters, and log-probabilities.
 
-use super::{MIXING, STRIDES, Sampling};
+use super::{BELOW_ONE, MIXING, STRIDES, Sampling};
 
 impl Sampling {
     /// Draws the token to follow `tokens` from their last logits, as the device does.
@@ -60,8 +60,8 @@ impl Sampling {
 fn gumbel(key: u32) -> f32 {
     let bits =
         MIXING.into_iter().fold(key, |x, (shift, factor)| (x ^ x >> shift).wrapping_mul(factor));
-    let uniform = ((bits >> 9) as f32 + 0.5) * 0.5_f32.powi(23);
-    -(-uniform.ln()).ln()
+    let uniform = ((bits as f32 + 0.5) * 0.5_f32.powi(32)).min(BELOW_ONE);
+    -(-(-uniform).ln_1p()).ln()
 }
 
 /// Orders tokens from the highest value down, and equal ones by number.

@@ -151,3 +151,5 @@ impl Sampling {
 const STRIDES: [u32; 3] = [0x9e37_79b1, 0x85eb_ca77, 0xc2b2_ae3d];
 /// Rounds of a shift and a multiplication, which spread every bit of a key over the high ones.
 const MIXING: [(u32, u32); 2] = [(16, 0x7feb_352d), (15, 0x846c_a68b)];
+/// The largest uniform draw. Rounding would make some one, whose noise is infinite.
+const BELOW_ONE: f32 = 1.0_f32.next_down();

@@ -34,8 +34,10 @@ impl Session {
     ) -> Result<Vec<StepTime>, Error> {
         let index = self.blueprint.plan_for(role, 1);
         let plan = self.blueprint.plans[index].clone();
-        let counts = Counts { tokens: rows.clamp(1, plan.capacity.tokens), outputs: 1, sampled: 0 };
-        let start = self.sequences.claim(sequence)?.next(counts.tokens)?;
+        let rows = rows.clamp(1, plan.capacity.tokens);
+        let start = self.sequences.claim(sequence)?.next(rows)?;
+        let sampled = self.write_sampling(&[(sequence, start + rows - 1)])?;
+        let counts = Counts { tokens: rows, outputs: 1, sampled };
         let tokens: Vec<u32> =
             (0..counts.tokens).map(|row| (row % self.blueprint.vocabulary) as u32).collect();
         self.write_prompt(sequence, start, &tokens, &[counts.tokens as u32 - 1])?;
@@ -45,6 +47,7 @@ impl Session {
             .steps
             .iter()
             .zip(times)
+            .filter(|(step, _)| step.rows.len(counts) > 0)
             .map(|(step, time)| describe(&plan, step, counts, time))
             .collect())
     }

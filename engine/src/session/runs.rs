@@ -55,7 +55,7 @@ impl Session {
             let place = [(sequence, start + end - 1)];
             let picked = if last && matches!(wanted, Wanted::Pick) { &place[..] } else { &[] };
             let counts = Counts { tokens: chunk.len(), outputs: outputs.len(), sampled: 0 };
-            let picks = self.write_sampling(picked).and_then(|()| {
+            let picks = self.write_sampling(picked).and_then(|_| {
                 self.submit(Role::Prompt, counts, picked)?;
                 self.wait(picked)
             });
@@ -87,7 +87,7 @@ impl Session {
     /// Writes the inputs of a decode step. The steps after it need none while the batch stays.
     pub(super) fn start_decoding(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
         self.write_rows(places, tokens)?;
-        self.write_sampling(places)
+        self.write_sampling(places).map(drop)
     }
 
     /// Starts a decode step. The host must know the tokens before each row's own.
@@ -145,9 +145,10 @@ impl Session {
         Ok(())
     }
 
-    fn write_sampling(&mut self, places: &[Place]) -> Result<(), Error> {
-        let mut words = Vec::new();
-        for (row, (sequence, _)) in self.picked_by(Picker::Device, places)? {
+    /// Tells the device how to sample the first output rows. Returns how many it is to sample.
+    pub(super) fn write_sampling(&mut self, places: &[Place]) -> Result<usize, Error> {
+        let (sampled, mut words) = (self.picked_by(Picker::Device, places)?, Vec::new());
+        for &(row, (sequence, _)) in &sampled {
             words.extend(device::settings(
                 row,
                 sequence.0,
@@ -157,7 +158,7 @@ impl Session {
         if !words.is_empty() {
             self.executor.write(device::SETTINGS, 0, &words)?;
         }
-        Ok(())
+        Ok(sampled.len())
     }
 
     /// Has the device's tally count the recent tokens before a row's own.
