@@ -58,6 +58,7 @@ impl Cpu {
                 backend: "cpu",
                 index: 0,
                 name: processor_name().unwrap_or_else(|| std::env::consts::ARCH.into()),
+                uuid: None,
                 driver: String::new(),
                 kind: Kind::Processor,
                 memory: None,

@@ -22,6 +22,7 @@ pub(crate) struct Runner {
     slots: VecDeque<Slot>,
     staging: Staging,
     program: Program,
+    replays: bool,
     /// The bytes of results that each run not yet waited for will bring, oldest first.
     in_flight: VecDeque<usize>,
     /// Writes that go with the next submission: where, from which word, and what.
@@ -38,7 +39,7 @@ struct Slot {
 }
 
 impl Runner {
-    pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>]) -> Result<Self, Error> {
+    pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], replays: bool) -> Result<Self, Error> {
         let program = Program::load(gpu, plans)?;
         let results = plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
         let result_bytes = results.max().unwrap_or(0);
@@ -59,6 +60,7 @@ impl Runner {
             slots: (0..IN_FLIGHT).map(slot).collect::<Result<_, Error>>()?,
             staging: Staging::new(gpu, states.map(|(_, buffer)| buffer.bytes).max().unwrap_or(0))?,
             program,
+            replays,
             in_flight: VecDeque::new(),
             writes: Vec::new(),
             gpu: gpu.clone(),
@@ -97,7 +99,7 @@ impl Executor for Runner {
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
         assert!(counts.tokens <= plan.capacity.tokens && counts.outputs <= plan.capacity.outputs);
         let result = plan.result.map(|id| &plan[id]).filter(|result| result.bytes(counts) > 0);
-        if !slot.recordings.contains_key(&(index, counts)) {
+        if !self.replays || !slot.recordings.contains_key(&(index, counts)) {
             if slot.recordings.len() == MOST_RECORDINGS {
                 slot.recordings.clear();
             }

@@ -16,7 +16,7 @@ mod transfer;
 use std::sync::Arc;
 
 use ash::vk;
-use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor};
+use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, REPLAY};
 use whipcrack_core::plan::{Memory, Plan};
 
 use gpu::{Gpu, Instance};
@@ -31,7 +31,7 @@ pub const SWITCHES: &[(&str, &str)] = &[
 /// Ways to ask less of a device than it offers.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Names from [`SWITCHES`]; others are ignored.
+    /// Names from [`SWITCHES`], and [`REPLAY`]; others are ignored.
     pub disabled: Vec<String>,
     /// A lower limit for a workgroup's shared memory, of at least 32 KiB.
     pub shared_bytes: Option<usize>,
@@ -52,6 +52,7 @@ pub fn devices() -> Vec<Device> {
 pub struct Vulkan {
     gpu: Arc<Gpu>,
     capabilities: Capabilities,
+    replays: bool,
 }
 
 impl Vulkan {
@@ -65,7 +66,8 @@ impl Vulkan {
                 ))
             })??;
         let capabilities = adapter.target.capabilities();
-        Ok(Self { gpu: Gpu::open(instance, adapter)?, capabilities })
+        let replays = !options.disabled.iter().any(|name| name == REPLAY);
+        Ok(Self { gpu: Gpu::open(instance, adapter)?, capabilities, replays })
     }
 }
 
@@ -87,14 +89,14 @@ impl Backend for Vulkan {
             + workspaces.map(|launch| launch.workspace).max().unwrap_or(0)
     }
 
-    fn emit(&self, plan: &Plan, language: &str) -> Option<Vec<String>> {
+    fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
         let launches = program::all_launches(plan, &self.gpu.adapter.target);
         (language == "wgsl")
-            .then(|| launches.into_iter().flatten().map(|launch| launch.source).collect())
+            .then(|| Ok(launches.into_iter().flatten().map(|launch| launch.source).collect()))
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        Ok(Box::new(executor::Runner::load(&self.gpu, plans)?))
+        Ok(Box::new(executor::Runner::load(&self.gpu, plans, self.replays)?))
     }
 }
 

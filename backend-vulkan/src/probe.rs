@@ -111,6 +111,7 @@ impl Probe<'_> {
             backend: "vulkan",
             index,
             name,
+            uuid: Some(v11.device_uuid),
             driver,
             kind,
             memory: Some(self.memory()),

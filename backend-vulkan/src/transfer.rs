@@ -56,35 +56,11 @@ impl Staging {
 pub(crate) fn initialize(gpu: &Arc<Gpu>, buffers: &[(&Buffer, &Home)]) -> Result<(), Error> {
     let largest = buffers.iter().map(|(buffer, _)| buffer.bytes).max().unwrap_or(0);
     let mut stagings = [Staging::new(gpu, largest)?, Staging::new(gpu, largest)?];
-    let mut upload = |to: (&Buffer, usize), bytes: usize, fill: &dyn Fn(&mut [u8])| {
-        stagings.swap(0, 1);
-        stagings[0].upload(to, bytes, fill)
-    };
     for &(buffer, home) in buffers {
-        match home {
-            Home::Constant(tensor) => {
-                let values = tensor.to_f32();
-                let parts = bytemuck::cast_slice::<f32, u8>(&values).chunks(STAGING_BYTES);
-                for (offset, part) in (0..).step_by(STAGING_BYTES).zip(parts) {
-                    upload((buffer, offset), part.len(), &|out| out.copy_from_slice(part))?;
-                }
-            }
-            Home::Packed(tensor, packing) => {
-                let part = STAGING_BYTES / packing.tile_bytes * packing.tile_rows;
-                if part == 0 {
-                    return Err(Error::Unavailable(format!(
-                        "the rows of {} are too long",
-                        tensor.name
-                    )));
-                }
-                for start in (0..tensor.rows()).step_by(part) {
-                    let rows = start..tensor.rows().min(start + part);
-                    let fill = |out: &mut [u8]| packing.repack(tensor, rows.clone(), out);
-                    upload((buffer, packing.size_of(start)), packing.size_of(rows.len()), &fill)?;
-                }
-            }
-            Home::Scratch(_) | Home::State(_) => {}
-        }
+        home.contents(STAGING_BYTES, &mut |offset, bytes, fill| {
+            stagings.swap(0, 1);
+            stagings[0].upload((buffer, offset), bytes, fill)
+        })?;
     }
     let [last, other] = &mut stagings;
     other.fence.wait()?;

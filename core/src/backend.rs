@@ -10,6 +10,9 @@ use crate::plan::{Plan, Role};
 /// Runs that may be submitted and not yet waited for.
 pub const IN_FLIGHT: usize = 2;
 
+/// The switch for recording a decode step once and replaying it, which every GPU backend knows.
+pub const REPLAY: &str = "replay";
+
 /// A device, opened. It declares what it can do, and the planner decides what it will.
 pub trait Backend: Send + Sync {
     /// What it is, for people.
@@ -24,7 +27,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// The text of each of the plan's kernels, if the backend compiles them through `language`.
-    fn emit(&self, _plan: &Plan, _language: &str) -> Option<Vec<String>> {
+    fn emit(&self, _plan: &Plan, _language: &str) -> Option<Result<Vec<String>, Error>> {
         None
     }
 
@@ -62,6 +65,8 @@ pub struct Device {
     pub index: usize,
     /// The product name.
     pub name: String,
+    /// What tells a GPU from others, the same through every backend.
+    pub uuid: Option<[u8; 16]>,
     /// The driver and its version; empty if there is none.
     pub driver: String,
     /// What sort of hardware it is.

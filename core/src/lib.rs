@@ -2,6 +2,7 @@
 //! kernel expression IR, plans, and the contract between plans and backends.
 
 pub mod backend;
+pub mod cache;
 pub mod expr;
 mod file;
 pub mod formats;

@@ -4,23 +4,67 @@ use std::sync::Arc;
 
 pub use whipcrack_backend_cpu::read_bandwidth;
 use whipcrack_backend_cpu::{Cpu, Reference};
-use whipcrack_core::backend::{Backend, Device, Kind};
+use whipcrack_core::backend::{self, Backend, Device, Kind, REPLAY};
 
 use crate::{BackendChoice, Error, Options};
 
 /// The switch for queueing the next token's step before this one's result is read.
 pub(crate) const RUN_AHEAD: &str = "run-ahead";
 
-/// Every device that can run a model: the GPUs, then the processor.
+type Opened = Result<Arc<dyn Backend>, backend::Error>;
+
+/// A way to reach GPUs.
+struct Api {
+    name: &'static str,
+    devices: fn() -> Vec<Device>,
+    switches: &'static [(&'static str, &'static str)],
+    /// Opens a device by its index; if asked, with the least shared memory that any device has.
+    open: fn(usize, &Options, bool) -> Opened,
+}
+
+/// Those that are built in. A GPU that several can reach goes to the first.
+static APIS: &[Api] = &[
+    #[cfg(feature = "cuda")]
+    {
+        use whipcrack_backend_cuda::{self as cuda, Cuda};
+        Api {
+            name: "cuda",
+            devices: cuda::devices,
+            switches: cuda::SWITCHES,
+            open: |index, options, _| {
+                let (disabled, arch) = (options.disabled.clone(), options.cuda_arch);
+                Ok(Arc::new(Cuda::open(index, &cuda::Options { disabled, arch })?))
+            },
+        }
+    },
+    #[cfg(feature = "vulkan")]
+    {
+        use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
+        Api {
+            name: "vulkan",
+            devices: vulkan::devices,
+            switches: vulkan::SWITCHES,
+            open: |index, options, lesser| {
+                let (disabled, shared_bytes) = (options.disabled.clone(), lesser.then_some(32 << 10));
+                Ok(Arc::new(Vulkan::open(index, &vulkan::Options { disabled, shared_bytes })?))
+            },
+        }
+    },
+];
+
+/// Every device that can run a model: each backend's GPUs, then the processor.
 pub fn devices() -> Vec<Device> {
-    vulkan::devices().into_iter().chain([Cpu::new(None).device().clone()]).collect()
+    gpus(None).into_iter().chain([Cpu::new(None).device().clone()]).collect()
 }
 
 /// The names that [`Options::disabled`] takes, each with what it stands for.
 pub fn switches() -> Vec<(&'static str, &'static str)> {
     let passes = whipcrack_planner::PASSES.iter().map(|pass| (pass.name, pass.about));
-    let own = (RUN_AHEAD, "queue the next token's step before this one's result is read");
-    passes.chain(vulkan::SWITCHES.iter().copied()).chain([own]).collect()
+    let own = [
+        (REPLAY, "record a GPU's decode step once, and replay it"),
+        (RUN_AHEAD, "queue the next token's step before this one's result is read"),
+    ];
+    passes.chain(APIS.iter().flat_map(|api| api.switches).copied()).chain(own).collect()
 }
 
 pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
@@ -31,42 +75,44 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
             known.join(", ")
         )));
     }
-    let cpu = || Arc::new(Cpu::new(options.threads));
-    match options.backend {
-        BackendChoice::Reference => Ok(Arc::new(Reference::new())),
-        BackendChoice::Cpu => Ok(cpu()),
-        BackendChoice::Cuda => Err(Error::Invalid("this build has no CUDA backend".into())),
-        BackendChoice::Auto | BackendChoice::Vulkan => match (gpu(options), options.backend) {
-            (None, BackendChoice::Auto) => Ok(cpu()),
-            // Opening the first device says why there is none.
-            (index, _) => vulkan::open(index.unwrap_or(0), &options.disabled, None),
-        },
+    let asked = match options.backend {
+        BackendChoice::Reference => return Ok(Arc::new(Reference::new())),
+        BackendChoice::Cpu => return Ok(Arc::new(Cpu::new(options.threads))),
+        BackendChoice::Auto if options.cuda_arch.is_some() => Some("cuda"),
+        choice => api_name(choice),
+    };
+    let gpus = gpus(asked);
+    let best = best(&gpus, asked.is_some() || options.device.is_some());
+    match best.map(|gpu| gpu.backend).or(asked) {
+        // Where there is no device, opening the first says why.
+        Some(name) => {
+            let index = options.device.or(best.map(|gpu| gpu.index)).unwrap_or(0);
+            Ok((api(name)?.open)(index, options, false)?)
+        }
+        None if options.device.is_some() => Err(Error::Invalid("there is no GPU for --device to name".into())),
+        None => Ok(Arc::new(Cpu::new(options.threads))),
     }
 }
 
 /// Every backend and kernel path that the options allow, for conformance.
 pub(crate) fn paths(options: &Options) -> Result<Vec<Arc<dyn Backend>>, Error> {
-    let mut paths: Vec<Arc<dyn Backend>> = Vec::new();
+    let first = open(options)?;
+    let gpus = match options.backend {
+        BackendChoice::Auto if options.device.is_none() => gpus(None),
+        _ => Vec::from_iter(first.device().uuid.map(|_| first.device().clone())),
+    };
+    let mut paths = vec![first];
     let mut add = |path: Arc<dyn Backend>| {
         if paths.iter().all(|known| known.device().to_string() != path.device().to_string()) {
             paths.push(path);
         }
     };
-    add(open(options)?);
-    let gpus = match options.backend {
-        BackendChoice::Auto if options.device.is_none() => {
-            vulkan::devices().iter().map(|gpu| gpu.index).collect()
-        }
-        BackendChoice::Auto | BackendChoice::Vulkan => Vec::from_iter(gpu(options)),
-        _ => Vec::new(),
-    };
-    for index in gpus {
-        let mut disabled = options.disabled.clone();
-        add(vulkan::open(index, &disabled, None)?);
-        // The lesser paths also get the least shared memory that any device has.
-        for (name, _) in vulkan::SWITCHES {
-            disabled.push(name.to_string());
-            add(vulkan::open(index, &disabled, Some(32 << 10))?);
+    for gpu in gpus {
+        let (api, mut options) = (api(gpu.backend)?, options.clone());
+        add((api.open)(gpu.index, &options, false)?);
+        for (name, _) in api.switches {
+            options.disabled.push(name.to_string());
+            add((api.open)(gpu.index, &options, true)?);
         }
     }
     if matches!(options.backend, BackendChoice::Auto | BackendChoice::Cpu) {
@@ -76,48 +122,34 @@ pub(crate) fn paths(options: &Options) -> Result<Vec<Arc<dyn Backend>>, Error> {
     Ok(paths)
 }
 
-/// The index of the Vulkan device that the options ask for.
-fn gpu(options: &Options) -> Option<usize> {
-    options.device.or_else(|| best(&vulkan::devices(), options.backend == BackendChoice::Vulkan))
+fn api_name(choice: BackendChoice) -> Option<&'static str> {
+    match choice {
+        BackendChoice::Cuda => Some("cuda"),
+        BackendChoice::Vulkan => Some("vulkan"),
+        BackendChoice::Auto | BackendChoice::Cpu | BackendChoice::Reference => None,
+    }
+}
+
+fn api(name: &str) -> Result<&'static Api, Error> {
+    let missing = || Error::Invalid(format!("this build lacks that backend; build it with `--features {name}`"));
+    APIS.iter().find(|api| api.name == name).ok_or_else(missing)
+}
+
+/// The GPUs of one backend, or of all.
+fn gpus(name: Option<&str>) -> Vec<Device> {
+    let apis = APIS.iter().filter(|api| name.is_none_or(|name| name == api.name));
+    apis.flat_map(|api| (api.devices)()).collect()
 }
 
 /// Cards come before integrated GPUs, whatever their memory; then the largest, then the first.
-fn best(devices: &[Device], allow_software: bool) -> Option<usize> {
-    let allowed = devices.iter().filter(|device| allow_software || device.kind != Kind::Software);
-    allowed.rev().max_by_key(|device| (device.kind, device.memory)).map(|device| device.index)
-}
-
-#[cfg(feature = "vulkan")]
-mod vulkan {
-    use whipcrack_backend_vulkan::{Options, Vulkan};
-    pub use whipcrack_backend_vulkan::{SWITCHES, devices};
-
-    use super::{Arc, Backend, Error};
-
-    pub fn open(
-        index: usize,
-        disabled: &[String],
-        shared_bytes: Option<usize>,
-    ) -> Result<Arc<dyn Backend>, Error> {
-        Ok(Arc::new(Vulkan::open(index, &Options { disabled: disabled.to_vec(), shared_bytes })?))
-    }
-}
-
-#[cfg(not(feature = "vulkan"))]
-mod vulkan {
-    use super::{Arc, Backend, Device, Error};
-
-    pub const SWITCHES: &[(&str, &str)] = &[];
-
-    pub fn devices() -> Vec<Device> {
-        Vec::new()
-    }
-
-    pub fn open(_: usize, _: &[String], _: Option<usize>) -> Result<Arc<dyn Backend>, Error> {
-        Err(Error::Invalid(
-            "this build has no Vulkan backend; build it with the feature `vulkan`".into(),
-        ))
-    }
+/// Backends count one card's memory differently, so only the first view of each is considered.
+fn best(devices: &[Device], allow_software: bool) -> Option<&Device> {
+    let is_first = |&(place, device): &(usize, &Device)| {
+        devices[..place].iter().all(|other| other.uuid != device.uuid || other.backend == device.backend)
+    };
+    let distinct = devices.iter().enumerate().filter(is_first).map(|(_, device)| device);
+    let allowed = distinct.filter(|device| allow_software || device.kind != Kind::Software);
+    allowed.rev().max_by_key(|device| (device.kind, device.memory))
 }
 
 #[cfg(test)]
@@ -128,17 +160,22 @@ mod tests {
         let device = |(index, &(kind, gib)): (usize, &(Kind, usize))| Device {
             index,
             kind,
+            uuid: Some([index as u8; 16]),
             memory: Some(gib << 30),
             ..Reference::new().device().clone()
         };
         devices.iter().enumerate().map(device).collect()
     }
 
+    fn picked(devices: &[Device], allow_software: bool) -> Option<usize> {
+        best(devices, allow_software).map(|device| device.index)
+    }
+
     #[test]
     fn a_card_beats_a_larger_integrated_gpu_in_any_order() {
         let mut devices = [(Kind::Discrete, 12), (Kind::Integrated, 32), (Kind::Software, 64)];
         for place in 0..3 {
-            assert_eq!(best(&listed(&devices), true), Some(place));
+            assert_eq!(picked(&listed(&devices), true), Some(place));
             devices.rotate_right(1);
         }
     }
@@ -146,6 +183,15 @@ mod tests {
     #[test]
     fn a_software_device_is_taken_only_when_asked_for() {
         let devices = listed(&[(Kind::Software, 64)]);
-        assert_eq!((best(&devices, false), best(&devices, true)), (None, Some(0)));
+        assert_eq!((picked(&devices, false), picked(&devices, true)), (None, Some(0)));
+    }
+
+    #[test]
+    fn two_views_of_one_card_are_one_device() {
+        let mut devices = listed(&[(Kind::Discrete, 11), (Kind::Discrete, 12)]);
+        devices[1].backend = "another";
+        assert_eq!(picked(&devices, false), Some(1));
+        devices[1].uuid = devices[0].uuid;
+        assert_eq!(picked(&devices, false), Some(0));
     }
 }

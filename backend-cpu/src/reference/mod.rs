@@ -39,6 +39,7 @@ impl Reference {
                 backend: "reference",
                 index: 0,
                 name: "graph interpreter".into(),
+                uuid: None,
                 driver: String::new(),
                 kind: Kind::Processor,
                 memory: None,

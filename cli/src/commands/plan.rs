@@ -10,7 +10,7 @@ use crate::args::Setup;
 #[derive(clap::Args)]
 pub struct Plan {
     /// The stage to print
-    #[arg(long, default_value = "plan", value_parser = ["graph", "plan", "wgsl"])]
+    #[arg(long, default_value = "plan", value_parser = ["graph", "plan", "wgsl", "mlir", "ptx"])]
     emit: String,
     /// Show how a prompt is computed, not a generated token
     #[arg(long)]

@@ -4,13 +4,17 @@
 //! does not depend on a device's instruction set has been made: what is fused, how weights are
 //! laid out, which buffers share memory and where steps must wait for each other.
 
+mod contents;
 mod display;
+mod lanes;
 mod step;
 mod verify;
 
 use std::ops::Index;
 use std::sync::Arc;
 
+pub use contents::Upload;
+pub use lanes::Lanes;
 pub use step::{
     ArgMax, Attention, Gather, Kernel, Largest, Operand, Product, RowLoop, Segment, Step, Store,
 };

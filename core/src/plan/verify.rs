@@ -66,6 +66,7 @@ impl Step {
         let quantizes = |store: &&Store| buffers[store.buffer.0].element.is_quantized();
         let whole_units = |store: &Store| match (kernel, buffers[store.buffer.0].element) {
             (Kernel::Rows(rows), _) if !rows.span.is_multiple_of(UNIT) => false,
+            (Kernel::Attention(a), _) if !a.head_size.is_multiple_of(UNIT) => false,
             (Kernel::Rows(_), Element::Q8_0) => {
                 store.col.is(Var::Col) && store.when == true.into() && follows_row(&store.row)
             }

@@ -250,7 +250,7 @@ impl Blueprint {
                     Error::Invalid(format!(
                         "the {backend} backend emits no {language}; choose another with --backend"
                     ))
-                })?;
+                })??;
                 let mut seen = BTreeSet::new();
                 let distinct = kernels.iter().filter(|&kernel| seen.insert(kernel));
                 Ok(distinct

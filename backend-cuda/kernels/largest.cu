@@ -1,0 +1,64 @@
+// The COUNT largest values of a row. Each of its PARTS blocks leaves its own in the workspace, and
+// the last to finish finds the largest of those.
+//
+// A thread holds a few values, as keys that order as their floats do. The COUNT-th highest of the
+// threads' maxima is a bound that COUNT values reach, and that only the values of fewer than COUNT
+// threads exceed. Those are listed and ranked by counting, and any ranks that are left take the
+// bound. The order of the list changes nothing.
+#include "epilogue.cuh"
+
+CONSTANT WIDTH, PARTS, COUNT;
+HOOK float value(Frame *, u32 row, u32 col);
+
+constexpr u32 MOST_EACH = 32;
+
+// Calls `keep(rank, key)` for the COUNT highest of the `each` keys that `fetch(i)` gives a thread.
+template <class Fetch, class Keep> INLINE void select(u32 each, Fetch fetch, Keep keep) {
+    u32 *maxima = (u32 *)shared_memory, *bound = maxima + THREADS, *listed = bound + 1, *list = bound + 4;
+    u32 keys[MOST_EACH], top = 0;
+    UNROLL for (u32 i = 0; i < each; i++) keys[i] = fetch(i), top = max(top, keys[i]);
+    maxima[thread()] = top;
+    if (thread() == 0) *bound = ~0u, *listed = 0;
+    __syncthreads();
+
+    u32 higher = 0;
+    UNROLL for (u32 i = 0; i < THREADS; i++) higher += maxima[i] > top;
+    if (higher < COUNT) __nvvm_atom_min_gen_ui(bound, top);
+    __syncthreads();
+
+    UNROLL for (u32 i = 0; i < each; i++)
+        if (keys[i] > *bound) list[__nvvm_atom_add_gen_i((int *)listed, 1)] = keys[i];
+    __syncthreads();
+
+    const u32 len = *listed;
+    ROLLED for (u32 own = thread(); own < max(len, COUNT); own += THREADS) {
+        const u32 key = own < len ? list[own] : *bound;
+        u32 rank = own < len ? 0 : own;
+        if (own < len) for (u32 i = 0; i < len; i++) rank += list[i] > key || (list[i] == key && i < own);
+        if (rank < COUNT) keep(rank, key);
+    }
+}
+
+SKELETON void largest(Frame *frame, u32, u32 *workspace, u32 *counters) {
+    await_inputs();
+    const u32 row = block_y();
+    workspace += row * COUNT * PARTS;
+    auto own_key = [&](u32 i) LAMBDA {
+        const u32 col = (i * PARTS + block_x()) * THREADS + thread(), bits = as<u32>(value(frame, row, min(col, WIDTH - 1)));
+        return col < WIDTH ? bits ^ (as<int>(bits) >> 31 | 0x80000000) : 0;
+    };
+    // Rank by rank, so that the best of all parts go to different threads.
+    select(ceil_div(WIDTH, PARTS * THREADS), own_key, [&](u32 rank, u32 key) LAMBDA { workspace[rank * PARTS + block_x()] = key; });
+    if (!arrives_last(counters + row, PARTS)) return;
+
+    auto left_key = [&](u32 i) LAMBDA {
+        const u32 index = i * THREADS + thread();
+        return index < COUNT * PARTS ? ((volatile u32 *)workspace)[index] : 0;
+    };
+    select(ceil_div(COUNT * PARTS, THREADS), left_key, [&](u32 rank, u32 key) LAMBDA {
+        const u32 bits = key ^ (as<int>(~key) >> 31 | 0x80000000);
+        Inputs inputs;
+        epilogue_inputs(frame, 0, row, rank, &inputs);
+        epilogue_stores(frame, 0, row, rank, &inputs, &bits, nullptr);
+    });
+}

@@ -1,0 +1,112 @@
+// Matrix times a few vectors: bound by the speed at which weights can be read.
+//
+// A block computes COLUMNS columns of one segment for BATCH rows. Thread t takes column
+// t % COLUMNS and stripe t / COLUMNS: the units congruent to it modulo the number of stripes.
+// Neighbouring threads thus read neighbouring records of the weights' tiles, and share their
+// activations. A thread keeps DEPTH units of each operand in flight, and asks for the first of
+// them before its input is even there.
+//
+// Each stripe is summed in order, and the stripes in a fixed tree, whatever BATCH is.
+#include "weights.cuh"
+
+CONSTANT COLUMNS, BATCH, DEPTH, FLOATS, PROLOGUE;
+// The first of these loads what no earlier step writes.
+HOOK void prologue_inputs(Frame *, Inputs *);
+HOOK void prologue(Frame *, const Inputs *, void *input, void *partials);
+
+constexpr u32 MOST_BATCH = 8, MOST_DEPTH = 8;
+
+// For a prologue that leaves floats.
+SKELETON void store_eight(const float *values, Floats *to, u32 store) {
+    UNROLL for (u32 i = 0; i < 8; i += 4)
+        if (store) to[i / 4] = Floats{values[i], values[i + 1], values[i + 2], values[i + 3]};
+}
+
+INLINE float add_codes(u32 matrix, const Codes &w, const Rounded &x, float sum) {
+    Floats factors = x.factors;
+    int low = dot_bytes(w.low, x.low, 0);
+    if (!scales_halves(matrix)) {
+        sum = fma(w.scales[0] * factors.x, float(dot_bytes(w.high, x.high, low)), sum);
+        return has_minimum(matrix) ? fma(-w.minimums[0], factors.y, sum) : sum;
+    }
+    sum = fma(fma(w.scales[0], float(low), w.scales[1] * float(dot_bytes(w.high, x.high, 0))), factors.x, sum);
+    return has_minimum(matrix) ? fma(-w.minimums[1], factors.w, fma(-w.minimums[0], factors.z, sum)) : sum;
+}
+
+INLINE float add_floats(const float *weights, const Floats *x, float sum) {
+    Floats sums = 0;
+    UNROLL for (u32 i = 0; i < UNIT; i++) sums[i % 4] = fma(weights[i], x[i / 4][i % 4], sums[i % 4]);
+    return sum + ((sums.x + sums.y) + (sums.z + sums.w));
+}
+
+SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 block) {
+    const u32 stripes = THREADS / COLUMNS, stripe = thread() / COLUMNS, operands = segment_operands(segment);
+    const u32 own_col = block * COLUMNS + thread() % COLUMNS, col = min(own_col, segment_width(segment) - 1);
+    const u32 first_row = block_y() * BATCH;
+    auto unit_from = [&](u32 base) LAMBDA { return base + stripes <= UNITS ? base + stripe : min(base + stripe, UNITS - 1); };
+
+    Packed packed[MOST_DEPTH][2];
+    UNROLL for (u32 d = 0; d < DEPTH; d++)
+        UNROLL for (u32 o = 0; o < 2; o++)
+            if (o < operands) fetch(frame, 2 * segment + o, col, unit_from(d * stripes), &packed[d][o]);
+    Inputs settled;
+    if (PROLOGUE) prologue_inputs(frame, &settled);
+    await_inputs();
+
+    // At the end, the first lanes of warp b finish row b.
+    const u32 row = first_row + warp();
+    const bool has_row = warp() < BATCH && row < rows, finishes = has_row && lane() < COLUMNS && own_col == col;
+    Inputs inputs;
+    if (finishes) epilogue_inputs(frame, segment, row, col, &inputs);
+    float *warp_sums = (float *)shared_memory;
+    if (PROLOGUE) {
+        u8 *own = (u8 *)(warp_sums + 2 * THREADS);
+        prologue(frame, &settled, own, own + UNITS * (FLOATS ? 4 * UNIT : sizeof(Rounded)));
+        __syncthreads();
+        input = own;
+    }
+
+    float sums[MOST_BATCH][2] = {};
+    auto round = [&](u32 start) LAMBDA {
+        UNROLL for (u32 d = 0; d < DEPTH; d++) {
+            const u32 base = start + d * stripes, ahead = base + DEPTH * stripes;
+            UNROLL for (u32 o = 0; o < 2; o++) {
+                if (o >= operands || base >= UNITS) continue;
+                const u32 matrix = 2 * segment + o;
+                Codes codes;
+                float weights[UNIT];
+                if (FLOATS) dequantize(matrix, &packed[d][o], weights);
+                else decode(matrix, &packed[d][o], &codes);
+                if (ahead < UNITS) fetch(frame, matrix, col, unit_from(ahead), &packed[d][o]);
+                UNROLL for (u32 b = 0; b < BATCH; b++) {
+                    u32 unit = min(first_row + b, rows - 1) * UNITS + unit_from(base);
+                    float sum = FLOATS ? add_floats(weights, (const Floats *)input + 8 * u64(unit), sums[b][o])
+                                       : add_codes(matrix, codes, ((const Rounded *)input)[unit], sums[b][o]);
+                    if (base + stripe < UNITS) sums[b][o] = sum;
+                }
+            }
+        }
+    };
+    if (BATCH == 1 && !FLOATS && UNITS <= 16 * stripes) UNROLL for (u32 start = 0; start < UNITS; start += DEPTH * stripes) round(start);
+    else ROLLED for (u32 start = 0; start < UNITS; start += DEPTH * stripes) round(start);
+
+    UNROLL for (u32 b = 0; b < BATCH; b++) {
+        UNROLL for (u32 o = 0; o < 2; o++) {
+            if (o >= operands) continue;
+            UNROLL for (u32 mask = COLUMNS; mask < WARP; mask *= 2) sums[b][o] += swap_lanes(sums[b][o], mask);
+            warp_sums[(2 * b + o) * THREADS + thread()] = sums[b][o];
+        }
+    }
+    __syncthreads();
+    if (!has_row) return;
+    float results[16] = {}, unrounded = 0;
+    UNROLL for (u32 o = 0; o < 2; o++)
+        UNROLL for (u32 w = 0; w < THREADS / WARP; w++)
+            if (o < operands) results[8 * o] += warp_sums[(2 * warp() + o) * THREADS + w * WARP + lane()];
+    if (finishes) epilogue_stores(frame, segment, row, col, &inputs, results, &unrounded);
+    if (epilogue_rounds(segment)) {
+        float values[8];
+        UNROLL for (u32 i = 0; i < 8; i++) values[i] = from_lane(unrounded, lane() % 4 * 8 + i);
+        store_rounded(values, rounded_unit(frame, segment, row, block * UNIT), lane() < 4);
+    }
+}

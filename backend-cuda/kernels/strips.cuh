@@ -1,0 +1,72 @@
+// What the matrix-matrix products share: how a block's weights come in and its sums go out.
+//
+// A block computes TOKENS rows by STRIPS *strips* of 32 columns: neighbouring ones, or by turns the
+// same columns of two operands. It takes the inner dimension DEPTH units at a time, always in
+// order, so no size here changes a bit of the result. A strip's columns are shuffled on their way
+// in, so that each lane ends with eight neighbours.
+#pragma once
+#include "weights.cuh"
+
+CONSTANT TOKENS, STRIPS, DEPTH;
+
+constexpr u32 STRIP = 32, MOST_LOADS = 4;
+
+INLINE u32 lines() { return STRIPS * STRIP; }
+INLINE u32 shuffled() { return lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2; }
+
+// A unit of weights as halves.
+INLINE void to_halves(u32 matrix, const Packed *packed, Words *out) {
+    if (!has_codes(matrix)) {
+        float w[UNIT];
+        dequantize(matrix, packed, w);
+        UNROLL for (u32 i = 0; i < UNIT / 2; i++) out[i / 4][i % 4] = halves(w[2 * i], w[2 * i + 1]);
+        return;
+    }
+    Codes codes;
+    decode(matrix, packed, &codes);
+    UNROLL for (u32 i = 0; i < UNIT / 2; i++) {
+        const Halves scale = _Float16(codes.scales[i / 8]), minimum = _Float16(codes.minimums[i / 8]);
+        const Halves code = two_bytes((i < 8 ? codes.low : codes.high)[i / 2 % 4], i % 2);
+        out[i / 4][i % 4] = as<u32>(has_minimum(matrix) ? __builtin_elementwise_fma(code, scale, -minimum) : code * scale);
+    }
+}
+
+struct Strips {
+    Frame *frame;
+    u32 rows, segment, block;
+    // The warps that bring weights in, and this one's number among them.
+    u32 loaders, loader;
+
+    DEVICE bool paired() const { return segment_operands(segment) == 2; }
+    DEVICE u32 matrix(u32 strip) const { return 2 * segment + (paired() ? strip % 2 : 0); }
+    DEVICE u32 first_col(u32 strip) const { return (block * STRIPS + strip) / segment_operands(segment) * STRIP; }
+
+    // Calls `visit(load, matrix, strip, unit)` for each strip of a unit that this warp brings in.
+    template <class Visit> DEVICE void each_load(Visit visit) const {
+        UNROLL for (u32 i = 0; i < ceil_div(STRIPS * DEPTH, loaders); i++) {
+            const u32 item = i * loaders + loader, strip = item % STRIPS, unit = item / STRIPS;
+            if (STRIPS * DEPTH % loaders != 0 && unit >= DEPTH) continue;
+            // Hooks want a constant for the matrix.
+            if (paired() && strip % 2) visit(i, matrix(1), strip, unit);
+            else visit(i, matrix(0), strip, unit);
+        }
+    }
+
+    DEVICE void fetch_weights(u32 first, Packed *packed) const {
+        each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
+            const u32 col = min(first_col(strip) + shuffled(), segment_width(segment) - 1);
+            fetch(frame, matrix, col, min(first + unit, UNITS - 1), &packed[i]);
+        });
+    }
+
+    // Runs the epilogue on 16 rows of two strips, whose sums lie in four tiles each.
+    DEVICE void finish_strips(u32 top, u32 strip, const Floats *first, const Floats *second) const {
+        UNROLL for (u32 r = 0; r < 2; r++) {
+            const u32 row = block_y() * TOKENS + top + 8 * r + lane() / 4;
+            float results[2][8];
+            UNROLL for (u32 e = 0; e < 16; e++) results[e / 8][e % 8] = (e < 8 ? first : second)[e % 8 / 2][2 * r + e % 2];
+            UNROLL for (u32 s = 0; s < 2; s++)
+                if (s == 0 || !paired()) finish(frame, segment, row, first_col(strip + s) + lane() % 4 * 8, row < rows, results[s], results[1]);
+        }
+    }
+};

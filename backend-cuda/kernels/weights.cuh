@@ -1,0 +1,29 @@
+// The hooks that read packed weights, generated from their packing and their format's decoder.
+// `fetch` only loads and the others only compute, so that a skeleton can keep loads in flight.
+// Matrices are numbered 2 * segment + operand.
+#pragma once
+#include "epilogue.cuh"
+
+// Units in a row of weights.
+CONSTANT UNITS;
+
+// A unit as it lies in memory.
+struct Packed {
+    u32 words[32];
+};
+
+// A unit of weights `scale * code - minimum`, with factors for each half.
+struct Codes {
+    Words low, high;
+    float scales[2], minimums[2];
+};
+
+HOOK u32 segment_operands(u32 segment);
+HOOK void fetch(Frame *, u32 matrix, u32 col, u32 unit, Packed *);
+HOOK void decode(u32 matrix, const Packed *, Codes *);
+HOOK void dequantize(u32 matrix, const Packed *, float *weights);
+// Whether `decode` serves the matrix, or only `dequantize`.
+HOOK u32 has_codes(u32 matrix);
+// Whether the halves' factors can differ, and whether the minimums can be other than zero.
+HOOK u32 scales_halves(u32 matrix);
+HOOK u32 has_minimum(u32 matrix);

@@ -1,0 +1,112 @@
+// Matrix times matrix on the warpgroup tensor cores of sm_90, in halves.
+//
+// Each of the first warpgroups multiplies 64 rows by all the block's strips, straight from shared
+// memory. The other warps feed them: they copy activations two stages ahead, decode weights one
+// stage ahead, and hold those of AHEAD more in registers. All meet at one barrier for each stage,
+// when the stage before it may still be multiplied, and no earlier one is.
+//
+// A stage is made of *panels* of two units. A row of a panel is 128 bytes, in pieces of 16 that
+// change places from row to row so that a column of them spreads over the banks.
+#include "strips.cuh"
+
+CONSTANT AHEAD;
+
+constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_AHEAD = 4, MOST_STRIPS = 8;
+
+INLINE u32 multipliers() { return ceil_div(TOKENS, 64) * 4; }
+INLINE u32 stages() { return ceil_div(UNITS, DEPTH * AHEAD) * AHEAD; }
+INLINE u8 *input_panel(u32 stage, u32 panel) { return shared_memory + (stage % INPUT_STAGES * DEPTH / 2 + panel) * TOKENS * ROW; }
+INLINE u8 *weight_panel(u32 stage, u32 panel) {
+    return shared_memory + INPUT_STAGES * DEPTH / 2 * TOKENS * ROW + (stage % WEIGHT_STAGES * DEPTH / 2 + panel) * lines() * ROW;
+}
+INLINE u32 swizzled(u32 row, u32 piece) { return row * ROW + (piece ^ row % 8) * 16; }
+INLINE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// How the tensor cores are told of rows that lie like this.
+INLINE u64 descriptor(const u8 *first) { return u64(1) << 62 | u64(8 * ROW / 16) << 32 | (1 << 16 | shared_address(first) / 16); }
+
+#define TILE(n) "+f"(d[4 * (n)]), "+f"(d[4 * (n) + 1]), "+f"(d[4 * (n) + 2]), "+f"(d[4 * (n) + 3])
+#define TWO_STRIPS(n) TILE(n), TILE(n + 1), TILE(n + 2), TILE(n + 3), TILE(n + 4), TILE(n + 5), TILE(n + 6), TILE(n + 7)
+#define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define THIRTY "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " TEN(1) TEN(2)
+
+// Starts on 16 of the inner dimension, for 64 rows by two strips or, if the block has them, four.
+INLINE void start_product(float *d, u64 rows, u64 columns) {
+    if (STRIPS == 2)
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" THIRTY "%30, %31}, %32, %33, 1, 1, 1, 0, 0;"
+                     : TWO_STRIPS(0) : "l"(rows), "l"(columns));
+    else
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" THIRTY TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, %64, %65, 1, 1, 1, 0, 0;"
+                     : TWO_STRIPS(0), TWO_STRIPS(8) : "l"(rows), "l"(columns));
+}
+
+// With fewer than 64 TOKENS, the rows beyond are whatever follows in memory, and their sums unused.
+INLINE void multiply(const Strips &strips) {
+    float sums[16 * MOST_STRIPS] = {};
+    await_inputs();
+    ROLLED for (u32 stage = 0; stage < stages(); stage++) {
+        meet();
+        asm volatile("wgmma.fence.sync.aligned;");
+        UNROLL for (u32 k = 0; k < 2 * DEPTH; k++) {
+            const u64 rows = descriptor(input_panel(stage, k / 4) + warp() / 4 * 64 * ROW) + k % 4 * 2;
+            UNROLL for (u32 strip = 0; strip < STRIPS; strip += 4)
+                start_product(sums + 16 * strip, rows, descriptor(weight_panel(stage, k / 4) + strip * STRIP * ROW) + k % 4 * 2);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 1;");
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    Floats tiles[4 * MOST_STRIPS];
+    UNROLL for (u32 i = 0; i < 16 * STRIPS; i++) {
+        // Nothing may read a sum before the wait.
+        asm volatile("" : "+f"(sums[i]));
+        tiles[i / 4][i % 4] = sums[i];
+    }
+    if (16 * warp() >= TOKENS) return;
+    UNROLL for (u32 strip = 0; strip < STRIPS; strip += 2) strips.finish_strips(16 * warp(), strip, tiles + 4 * strip, tiles + 4 * strip + 4);
+}
+
+// Units past the last are any activations times weights of zero.
+INLINE void feed(const Strips &strips, const u8 *input) {
+    Packed packed[MOST_AHEAD][MOST_LOADS];
+    auto copy_input = [&](u32 stage) LAMBDA {
+        const u32 pieces = 4 * DEPTH, threads = strips.loaders * WARP, own = strips.loader * WARP + lane();
+        const u32 piece = own % pieces, offset = 16 * min(stage * pieces + piece, 4 * UNITS - 1);
+        UNROLL for (u32 i = 0; i < ceil_div(TOKENS * pieces, threads); i++) {
+            const u32 token = i * (threads / pieces) + own / pieces, row = min(block_y() * TOKENS + token, strips.rows - 1);
+            if (token < TOKENS) start_copy(input_panel(stage, piece / 8) + swizzled(token, piece % 8), input + u64(row) * (64 * UNITS) + offset);
+        }
+        asm volatile("cp.async.commit_group;");
+    };
+    auto pass_weights_on = [&](u32 stage, Packed *held) LAMBDA {
+        strips.each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
+            Words pieces[4];
+            to_halves(matrix, &held[i], pieces);
+            const bool exists = stages() * DEPTH == UNITS || stage * DEPTH + unit < UNITS;
+            UNROLL for (u32 j = 0; j < 4; j++)
+                at<Words>(weight_panel(stage, unit / 2), swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) = exists ? pieces[j] : 0;
+        });
+        strips.fetch_weights((stage + AHEAD) * DEPTH, held);
+    };
+
+    UNROLL for (u32 i = 0; i < AHEAD; i++) strips.fetch_weights(i * DEPTH, packed[i]);
+    await_inputs();
+    copy_input(0);
+    copy_input(1);
+    ROLLED for (u32 first = 0; first < stages(); first += AHEAD) {
+        UNROLL for (u32 i = 0; i < AHEAD; i++) {
+            pass_weights_on(first + i, packed[i]);
+            asm volatile("cp.async.wait_group 1;\n\tfence.proxy.async.shared::cta;" ::: "memory");
+            meet();
+            copy_input(first + i + 2);
+        }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+SKELETON void wgmma(Frame *frame, u32 rows, const u8 *input, u32 segment, u32 block) {
+    const u32 loaders = THREADS / WARP - multipliers();
+    const Strips strips = {frame, rows, segment, block, loaders, (warp() - multipliers()) % loaders};
+    // By way of a shuffle, the assembler can see that a whole warp takes one side.
+    if (__nvvm_shfl_sync_idx_i32(~0u, warp(), 0, 31) < int(multipliers())) multiply(strips);
+    else feed(strips, input);
+}

@@ -1,0 +1,105 @@
+//! Running a loaded program: graphs, the runs in flight, and the host's reads and writes.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use whipcrack_core::backend::{Error, Executor, IN_FLIGHT};
+use whipcrack_core::graph::Counts;
+use whipcrack_core::plan::{Allocation, Role};
+
+use crate::driver::{Address, Context, Graph, Memory, Staging, Stream};
+use crate::program::Program;
+
+pub(crate) struct Runner {
+    /// It waits for its work when it is dropped, which must be before the rest.
+    stream: Stream,
+    /// A decode step is captured on its first run. Prompts come in every length, and have steps
+    /// long enough to hide their launches.
+    graphs: HashMap<(usize, Counts), Graph>,
+    replays: bool,
+    /// The next run's result goes to the first of these, which then goes to the back.
+    results: VecDeque<Staging>,
+    /// The bytes of results that each run not yet waited for will bring, oldest first.
+    in_flight: VecDeque<usize>,
+    program: Program,
+    context: Arc<Context>,
+}
+
+impl Runner {
+    pub fn new(context: &Arc<Context>, program: Program, replays: bool) -> Result<Self, Error> {
+        let results = program.plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
+        let bytes = results.max().unwrap_or(0);
+        Ok(Self {
+            stream: Stream::new(context)?,
+            graphs: HashMap::new(),
+            replays,
+            results: (0..IN_FLIGHT).map(|_| Staging::new(context, bytes)).collect::<Result<_, _>>()?,
+            in_flight: VecDeque::new(),
+            program,
+            context: context.clone(),
+        })
+    }
+
+    /// The address of some words of a state, if a plan uses it.
+    fn state(&self, name: &str, offset: usize, words: usize) -> Option<Address> {
+        let &(address, bytes) = self.program.places.get(&Allocation::State(name.into()))?;
+        assert!(offset + words <= bytes.div_ceil(4), "{name} is not that long");
+        Some(address + 4 * offset as Address).filter(|_| words > 0)
+    }
+}
+
+impl Executor for Runner {
+    fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error> {
+        let place = self.state(state, offset, words.len());
+        place.map_or(Ok(()), |to| self.stream.write(to, bytemuck::cast_slice(words)))
+    }
+
+    fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
+        let place = self.state(state, 0, words.len());
+        place.map_or(Ok(()), |from| self.stream.read(from, bytemuck::cast_slice_mut(words)))
+    }
+
+    fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
+        let (program, plan, stream) = (&self.program, &self.program.plans[index], &self.stream);
+        assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
+        assert!(counts.tokens <= plan.capacity.tokens && counts.outputs <= plan.capacity.outputs);
+        let launches = || program.launch(stream, index, counts, None);
+        match self.graphs.entry((index, counts)) {
+            _ if plan.role == Role::Prompt || !self.replays => launches()?,
+            Entry::Occupied(graph) => stream.replay(graph.get())?,
+            Entry::Vacant(place) => stream.replay(place.insert(stream.capture(launches)?))?,
+        }
+        let result = plan.result.map(|id| (program.places[&plan[id].allocation()].0, plan[id].bytes(counts)));
+        let (address, bytes) = result.unwrap_or_default();
+        stream.download(address, &mut self.results[0], bytes)?;
+        self.in_flight.push_back(bytes);
+        self.results.rotate_left(1);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<u32>, Error> {
+        let result = &mut self.results[IN_FLIGHT - self.in_flight.len()];
+        let bytes = self.in_flight.pop_front().expect("a run is in flight");
+        Ok(bytemuck::pod_collect_to_vec(&result.wait()?[..bytes]))
+    }
+
+    /// A step's time is from the end of the step before it to its own, in an ordinary replay. The
+    /// first has nothing to count from.
+    fn profile(&mut self, plan: usize, counts: Counts) -> Result<Vec<Duration>, Error> {
+        let (stream, mut ends) = (&self.stream, vec![0_u64; self.program.plans[plan].steps.len()]);
+        let clock = Memory::new(&self.context, 8 * ends.len())?;
+        stream.fill(clock.address(), 8 * ends.len(), 0)?;
+        let graph = stream.capture(|| self.program.launch(stream, plan, counts, Some(clock.address())))?;
+        stream.replay(&graph)?;
+        stream.read(clock.address(), bytemuck::cast_slice_mut(&mut ends))?;
+        let mut latest = ends.iter().copied().find(|&end| end > 0).unwrap_or(0);
+        let time = |&end: &u64| {
+            let start = std::mem::replace(&mut latest, end);
+            latest = latest.max(start);
+            Duration::from_nanos(latest - start)
+        };
+        Ok(ends.iter().map(time).collect())
+    }
+}

@@ -1,0 +1,114 @@
+//! A kernel's entry point, and the hooks that its skeleton calls.
+//!
+//! Every entry point takes the row count, a clock, the workspace and the counters, and then the
+//! buffer in each slot.
+
+use whipcrack_core::expr::Var;
+use whipcrack_core::graph::Element;
+use whipcrack_core::plan::{Kernel, Product, Store};
+
+use super::body::Scope;
+use super::builder::{Builder, I32, PTR, Value};
+use super::weights::{Matrix, Wanted};
+use crate::schedule::{Schedule, Signature};
+
+/// Fills the body of a kernel's `gpu.module`.
+pub(super) fn kernel(ir: &Builder, signature: &Signature) {
+    let (scope, schedule) = (Scope { ir, slots: &signature.slots }, &signature.schedule);
+    ir.constant("ARCH", signature.capability as usize);
+    ir.constant("THREADS", schedule.threads);
+    schedule.constants.iter().for_each(|&(name, value)| ir.constant(name, value));
+    hooks(scope, &signature.kernel, schedule);
+
+    let parameters = [&[I32][..], &vec![PTR; 3 + signature.slots.len()]].concat();
+    let mut entry = ir.op("gpu.func", &[]).named(&entry_name(signature)).with("gpu.kernel", "unit");
+    entry = entry.with("function_type", format!("({}) -> ()", parameters.join(", ")));
+    entry = entry.with("known_block_size", format!("array<i32: {}, 1, 1>", schedule.threads));
+    if schedule.resident > 0 {
+        entry = entry.with("nvvm.minctasm", format!("{} : i32", schedule.resident));
+    }
+    let entry = entry.region(&parameters, |values| {
+        let &[rows, clock, workspace, counters, ref buffers @ ..] = values else { unreachable!() };
+        let frame = ir.local(PTR, buffers.len());
+        ir.put(frame, buffers);
+        let rows = if signature.one_row { ir.int(1) } else { rows };
+        run(scope, signature, [frame, rows], [workspace, counters]);
+        ir.call("note_time", &[clock], &[]);
+        ir.op("gpu.return", &[]).effect();
+    });
+    entry.effect();
+}
+
+pub(crate) fn entry_name(signature: &Signature) -> String {
+    format!("{}_kernel", signature.schedule.skeleton)
+}
+
+fn run<'b, 'c>(scope: Scope<'b, 'c>, signature: &'b Signature, start: [Value<'c>; 2], meeting: [Value<'c>; 2]) {
+    let (ir, schedule, frame) = (scope.ir, &signature.schedule, start[0]);
+    let call = |rest: &[Value<'c>]| drop(ir.call(schedule.skeleton, &[&start, rest].concat(), &[]));
+    match &signature.kernel {
+        Kernel::Rows(rows) => scope.row_kernel(rows, schedule.threads, frame),
+        Kernel::Gather(_) => call(&[]),
+        Kernel::ArgMax(_) | Kernel::Largest(_) => call(&meeting),
+        Kernel::Attention(a) => {
+            let operands = [a.queries, a.keys, a.values, a.pages].map(|id| scope.buffer(frame, id));
+            call(&[&operands[..], &meeting].concat());
+        }
+        // Each segment gets its own copy of the skeleton.
+        Kernel::Product(product) => {
+            let (input, mut first) = (scope.buffer(frame, product.input), 0);
+            for (segment, &blocks) in schedule.segments.iter().enumerate() {
+                let block = ir.arith("subi", &[ir.id("gpu.block_id", 'x'), ir.int(first)]);
+                ir.when(ir.below(block, ir.int(blocks)), || call(&[input, ir.int(segment), block]));
+                first += blocks;
+            }
+        }
+    }
+}
+
+fn hooks<'b>(scope: Scope<'b, '_>, kernel: &'b Kernel, schedule: &Schedule) {
+    let segments: Vec<(usize, &[Store])> = match kernel {
+        Kernel::Rows(_) => return,
+        Kernel::Product(product) => {
+            product_hooks(scope, product, schedule);
+            product.segments.iter().map(|segment| (segment.width, &segment.stores[..])).collect()
+        }
+        Kernel::Gather(gather) => {
+            scope.value_hook("table_row", 1, &gather.index);
+            let table = Matrix { number: 0, buffer: gather.table, row: Var::Col.into() };
+            scope.weights(&[table], Wanted::Floats);
+            vec![(scope.slots[gather.table.0].width, &gather.stores)]
+        }
+        Kernel::Attention(attention) => {
+            scope.value_hook("sequence", 1, &attention.sequence);
+            scope.value_hook("position", 1, &attention.position);
+            vec![(scope.slots[attention.queries.0].width, &attention.stores)]
+        }
+        Kernel::ArgMax(argmax) => {
+            scope.value_hook("value", 2, &argmax.value);
+            vec![(1, &argmax.stores)]
+        }
+        Kernel::Largest(largest) => {
+            scope.value_hook("value", 2, &largest.value);
+            vec![(largest.count, &largest.stores)]
+        }
+    };
+    let run = schedule.constants.iter().find(|&&(name, _)| name == "RUN");
+    scope.epilogues(&segments, run.map_or(1, |&(_, run)| run));
+}
+
+fn product_hooks<'b>(scope: Scope<'b, '_>, product: &'b Product, schedule: &Schedule) {
+    let segments = || product.segments.iter().enumerate();
+    scope.ir.table("segment_operands", segments().map(|(n, segment)| (n, segment.operands.len())));
+    let matrices = segments().flat_map(|(n, segment)| {
+        let numbered = (2 * n..).zip(&segment.operands);
+        numbered.map(|(number, operand)| Matrix { number, buffer: operand.weights, row: operand.row.clone() })
+    });
+    let wanted = match (scope.slots[product.input.0].element, schedule.skeleton) {
+        (Element::F32, _) => Wanted::Floats,
+        (Element::Q8, "mmq") => Wanted::CentredCodes,
+        _ => Wanted::Codes,
+    };
+    scope.weights(&matrices.collect::<Vec<_>>(), wanted);
+    product.prologue.iter().for_each(|rows| scope.prologue(rows, schedule.threads));
+}

@@ -1,0 +1,125 @@
+//! The hooks of `weights.cuh`, from a matrix's packing and its format's decoder.
+
+use whipcrack_core::expr::{BufferId, Expr, Prim, Var};
+use whipcrack_core::formats::{Format, Levels, Quantized};
+use whipcrack_core::packing::{Decoder, Packing, Stream};
+
+use super::body::{Body, Scope};
+use super::builder::{I32, PTR, Value};
+
+/// Packed weights, and which of their rows a column reads.
+pub(super) struct Matrix {
+    pub number: usize,
+    pub buffer: BufferId,
+    pub row: Expr,
+}
+
+/// What a skeleton wants of a unit.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Floats,
+    /// Codes, from the formats that have them.
+    Codes,
+    /// Codes from which the format's zero is already taken, which spares it its minimums. That
+    /// pays where a decoded unit meets many rows.
+    CentredCodes,
+}
+
+impl<'b, 'c> Scope<'b, 'c> {
+    pub fn weights(self, matrices: &[Matrix], wanted: Wanted) {
+        let ir = self.ir;
+        let each = || matrices.iter().map(|matrix| (matrix.number, matrix));
+        ir.cases("fetch", (&[PTR, I32, I32, I32, PTR], 1), each(), |values, matrix| {
+            let &[frame, _, col, unit, packed] = values else { unreachable!() };
+            self.fetch(matrix, [frame, unit, col], packed);
+        });
+
+        let decoder = |matrix: &Matrix| match (self.packing(matrix).format, wanted) {
+            (format, Wanted::CentredCodes) => centred(format),
+            (format, _) => Decoder::of(format),
+        };
+        let coded = |matrix: &Matrix| wanted != Wanted::Floats && self.packing(matrix).format.quantized().is_some();
+        for (name, as_codes) in [("dequantize", false), ("decode", true)] {
+            let cases = each().filter(|&(_, matrix)| coded(matrix) == as_codes);
+            ir.cases(name, (&[I32, PTR, PTR], 0), cases, |values, matrix| {
+                let mut body = self.unpacked(matrix, values[1]);
+                let outputs = if as_codes { codes(decoder(matrix)) } else { floats(decoder(matrix)) };
+                ir.put(values[2], &Vec::from_iter(outputs.iter().map(|expr| body.value(expr, 0))));
+            });
+        }
+        ir.table("has_codes", each().map(|(n, matrix)| (n, coded(matrix).into())));
+
+        let factors = |(number, matrix): (usize, &Matrix)| match decoder(matrix) {
+            Decoder::Codes { scales, mins, .. } => (number, scales.len(), mins.len()),
+            Decoder::Floats(_) => (number, 0, 0),
+        };
+        ir.table("scales_halves", each().map(factors).map(|(n, scales, _)| (n, (scales == 2).into())));
+        ir.table("has_minimum", each().map(factors).map(|(n, _, mins)| (n, (mins > 0).into())));
+    }
+
+    fn packing(self, matrix: &Matrix) -> &'b Packing {
+        self.slots[matrix.buffer.0].packing.as_ref().expect("weights are packed")
+    }
+
+    /// The unit's number takes the place of the row. Addresses are a column's start, which a loop
+    /// over units computes once, plus the unit's offset.
+    fn fetch(self, matrix: &Matrix, place: [Value<'c>; 3], packed: Value<'c>) {
+        let (ir, packing, mut body) = (self.ir, self.packing(matrix), self.body(place, 1));
+        let (rows, mut word) = (packing.tile_rows, 0);
+        let tile = body.value(&(&matrix.row / rows * packing.tile_bytes), 0);
+        let tile = ir.element(self.buffer(place[0], matrix.buffer), "i8", tile);
+        for stream @ &Stream { bytes, units, offset } in &packing.streams {
+            let line = ir.element(tile, "i8", body.value(&(&matrix.row % rows * bytes), 0));
+            let record = ir.element(line, "i8", body.value(&(Var::Row / units * (rows * bytes)), 0));
+            let operands = [ir.field(record, "i8", offset), ir.int(bytes), ir.field(packed, I32, word)];
+            ir.call("fetch_record", &operands, &[]);
+            word += stream.words();
+        }
+    }
+
+    fn unpacked(self, matrix: &Matrix, packed: Value<'c>) -> Body<'b, 'c> {
+        let (mut body, words) = (self.pure(), self.packing(matrix).streams.iter().map(Stream::words));
+        (0..words.sum()).for_each(|n| body.bind(Var::Word(n), self.ir.get(packed, I32, n)));
+        body
+    }
+}
+
+/// The fields of the skeletons' `Codes`.
+fn codes(decoder: Decoder) -> Vec<Expr> {
+    let Decoder::Codes { codes, scales, mins } = decoder else {
+        unreachable!("only quantized formats are asked for codes")
+    };
+    let factors = [&scales, &mins].map(|values| [0, 31].map(|weight| factor(values, weight)));
+    codes.into_iter().chain(factors.into_iter().flatten()).collect()
+}
+
+fn floats(decoder: Decoder) -> Vec<Expr> {
+    let (codes, scales, mins) = match decoder {
+        Decoder::Floats(weights) => return weights,
+        Decoder::Codes { codes, scales, mins } => (codes, scales, mins),
+    };
+    // A byte, offset to be unsigned, in the low bits of 2^23 is a float with no conversion.
+    let weight = |n: usize| {
+        let byte = (codes[n / 4].binary(Prim::Xor, 0x8080_8080_u32) >> (n % 4 * 8)) & 0xff_u32;
+        let code = (byte | 0x4b00_0000_u32).unary(Prim::FloatFromBits) - 8_388_736.0;
+        code * factor(&scales, n) - factor(&mins, n)
+    };
+    (0..4 * codes.len()).map(weight).collect()
+}
+
+/// The scale, or the minimum, of a unit's n-th weight.
+fn factor(values: &[Expr], weight: usize) -> Expr {
+    values.get(weight * values.len() / 32).cloned().unwrap_or_else(|| 0.0.into())
+}
+
+fn centred(format: &Format) -> Decoder {
+    match (Decoder::of(format), format.quantized()) {
+        (Decoder::Codes { codes, scales, .. }, Some(&Quantized { levels: Levels::Even { zero: zero @ 1.. }, min: None, .. })) => {
+            // With 128 added, no byte borrows from the next.
+            let offset = 0x0101_0101 * (128 - u32::from(zero));
+            let centre = |code: Expr| (code + offset).binary(Prim::Xor, 0x8080_8080_u32);
+            Decoder::Codes { codes: codes.into_iter().map(centre).collect(), scales, mins: Vec::new() }
+        }
+        (decoder, _) => decoder,
+    }
+}

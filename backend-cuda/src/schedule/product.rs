@@ -1,0 +1,168 @@
+//! Schedules for products.
+
+use whipcrack_core::graph::Element;
+use whipcrack_core::packing::UNIT;
+use whipcrack_core::plan::{Product, Role, Segment};
+
+use super::{Grid, Job, Schedule, WARP, partials_bytes, run_for};
+use crate::knob;
+
+/// The most rows for which a matrix-vector block reads its weights once.
+const MOST_BATCH: usize = 8;
+
+/// A matrix-matrix block: its warps, and the fragments of 16 rows that each computes.
+#[derive(Clone, Copy)]
+struct Tile {
+    down: usize,
+    across: usize,
+    /// Warps that only bring weights in.
+    spare: usize,
+    fragments: usize,
+}
+
+impl Tile {
+    fn tokens(self) -> usize {
+        self.down * self.fragments * 16
+    }
+
+    fn lines(self) -> usize {
+        self.across * 64
+    }
+}
+
+impl Job<'_> {
+    pub(super) fn product(&self, product: &Product) -> (Schedule, Grid) {
+        match self.plan.role {
+            Role::Prompt if self.arch.warpgroups => self.wgmma(product),
+            Role::Prompt => self.mmq(product),
+            Role::Decode => self.mmvq(product),
+        }
+    }
+
+    /// A block's threads and columns fix the order of its sums, so they must not follow the batch.
+    fn mmvq(&self, product: &Product) -> (Schedule, Grid) {
+        let (input, segments) = (&self.plan[product.input], &product.segments);
+        let (units, floats) = (input.width / UNIT, input.element == Element::F32);
+        let blocks = |columns: usize| segments.iter().map(move |s| s.width.div_ceil(columns));
+        let rounds = segments
+            .iter()
+            .flat_map(|segment| &segment.stores)
+            .any(|store| self.plan[store.buffer].element == Element::Q8);
+        let fills = |&columns: &usize| blocks(columns).sum::<usize>() >= 3 * self.arch.processors;
+        let columns = [32, 16].into_iter().find(fills).unwrap_or(8);
+        let columns = if rounds { UNIT } else { knob("COLUMNS", columns) };
+        let few = 2 * blocks(columns).sum::<usize>() < 3 * self.arch.processors;
+        let threads = knob("THREADS", if few && units * columns >= 1024 { 512 } else { 256 });
+
+        let operands = segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
+        let batch = self.capacity().min(MOST_BATCH).min(threads / WARP);
+        let depth = if floats || batch > 2 { 1 } else { knob("DEPTH", 4) / operands };
+        let depth = depth.clamp(1, units.div_ceil(threads / columns));
+        let prologue = product.prologue.as_ref();
+        let staged = prologue.map_or(0, |rows| partials_bytes(rows) + input.element.size_of(rows.width));
+        let schedule = Schedule {
+            skeleton: "mmvq",
+            threads,
+            resident: knob("RESIDENT", 0),
+            shared_bytes: 2 * batch * threads * 4 + staged,
+            constants: vec![
+                ("UNITS", units),
+                ("RUN", 1),
+                ("COLUMNS", columns),
+                ("BATCH", batch),
+                ("DEPTH", depth),
+                ("FLOATS", floats.into()),
+                ("PROLOGUE", prologue.is_some().into()),
+            ],
+            segments: blocks(columns).collect(),
+        };
+        (schedule, Grid::by_rows(blocks(columns).sum(), batch))
+    }
+
+    fn wgmma(&self, product: &Product) -> (Schedule, Grid) {
+        let segments = &product.segments;
+        let blocks = |strips: usize| {
+            segments.iter().map(move |s: &Segment| s.width.div_ceil(32 * strips / s.operands.len()))
+        };
+        // Rows, strips, units in a stage, and the warps that bring them in.
+        let tiles = [[128, 8, 2, 4], [128, 4, 2, 8], [64, 4, 4, 8], [64, 2, 4, 8]];
+        let filled = |&[tokens, ..]: &[usize; 4]| 2 * self.capacity() > tokens;
+        // A block's time grows more slowly than its tile, and all of a wave wait for the last.
+        let time = |&[tokens, strips, ..]: &[usize; 4]| {
+            let count = self.capacity().div_ceil(tokens) * blocks(strips).sum::<usize>();
+            count.div_ceil(self.arch.processors) * (tokens * strips + 192)
+        };
+        let mut tile = tiles.into_iter().filter(filled).min_by_key(time).unwrap_or([32.min(self.capacity().next_multiple_of(16)), 2, 8, 16]);
+        // KNOB{
+        let n = knob("WG", 0);
+        if n > 0 && self.capacity() > 64 {
+            tile = [n / 10000 * 64, n / 1000 % 10, n / 100 % 10, n % 100];
+        }
+        // }KNOB
+        let [tokens, strips, depth, loaders] = tile;
+        let units = self.plan[product.input].width / UNIT;
+        let schedule = Schedule {
+            skeleton: "wgmma",
+            threads: (4 * tokens.div_ceil(64) + loaders) * WARP,
+            resident: knob("MMQRESIDENT", 1),
+            shared_bytes: depth * 64 * (4 * tokens + 3 * 32 * strips),
+            constants: vec![
+                ("UNITS", units),
+                ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
+                ("TOKENS", tokens),
+                ("STRIPS", strips),
+                ("DEPTH", depth),
+                ("AHEAD", knob("AHEAD", 2)),
+            ],
+            segments: blocks(strips).collect(),
+        };
+        (schedule, Grid::by_rows(blocks(strips).sum(), tokens))
+    }
+
+    fn mmq(&self, product: &Product) -> (Schedule, Grid) {
+        let (input, segments) = (&self.plan[product.input], &product.segments);
+        let halves = input.element == Element::F16;
+        let blocks = |tile: Tile| {
+            segments.iter().map(move |s: &Segment| s.width.div_ceil(tile.lines() / s.operands.len()))
+        };
+        // The largest tile that the batch fills and that still gives every processor some work.
+        let [large, wide, square, flat] = [(4, 2, 2), (2, 2, 2), (4, 1, 1), (1, 1, 1)]
+            .map(|(down, across, fragments)| Tile { down, across, fragments, spare: if down == 1 { 7 } else { 0 } });
+        let filled = |tile: Tile| 2 * self.capacity() > tile.tokens();
+        let count = |tile: Tile| self.capacity().div_ceil(tile.tokens()) * blocks(tile).sum::<usize>();
+        let busy = |&tile: &Tile| filled(tile) && 10 * count(tile) >= 9 * self.arch.processors;
+        let tile = [large, wide].into_iter().find(busy);
+        let tile = tile.unwrap_or(if filled(square) { square } else { flat });
+        let tile = match knob("MMQ", 0) {
+            n if n > 0 && filled(square) => Tile { down: n / 100, across: n / 10 % 10, fragments: n % 10, spare: 0 },
+            _ => tile,
+        };
+
+        // Two buffers, as `Buffer` in the skeleton lays them out.
+        let (input_unit, weight_unit) = if halves { (64, 64) } else { (48, 32 + 16) };
+        let shared_bytes = |depth: usize| {
+            2 * (tile.tokens() * (depth * input_unit + 16) + tile.lines() * (depth * weight_unit + 16))
+        };
+        let deepest = if tile.spare > 0 { 8 } else { knob("MMQDEPTH", 2) };
+        let mut depths = [8, 4, 2].into_iter().filter(|&depth| depth <= deepest);
+        let depth = depths.find(|&depth| shared_bytes(depth) <= self.arch.shared_bytes).unwrap_or(1);
+        let threads = (tile.down * tile.across + tile.spare) * WARP;
+        let schedule = Schedule {
+            skeleton: "mmq",
+            threads,
+            resident: knob("MMQRESIDENT", 1),
+            shared_bytes: shared_bytes(depth),
+            constants: vec![
+                ("UNITS", input.width / UNIT),
+                ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
+                ("TOKENS", tile.tokens()),
+                ("STRIPS", 2 * tile.across),
+                ("FRAGMENTS", tile.fragments),
+                ("DEPTH", depth),
+                ("HALVES", halves.into()),
+            ],
+            segments: blocks(tile).collect(),
+        };
+        (schedule, Grid::by_rows(blocks(tile).sum(), tile.tokens()))
+    }
+}

@@ -1,0 +1,102 @@
+//! Results that are slow to compute, kept on disk under what they were computed from.
+//!
+//! An entry is a digest of its contents and then the contents, put in place by a rename. One that
+//! is missing or damaged is computed again, and a folder that cannot be written only costs time.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use sha2::{Digest, Sha256};
+
+/// A folder of entries.
+#[derive(Clone, Debug)]
+pub struct Cache(Option<PathBuf>);
+
+impl Cache {
+    /// The folder of this name among the user's caches.
+    pub fn named(name: &str) -> Self {
+        let chosen = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
+        let caches = chosen.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+        Self(caches.map(|caches| caches.join("whipcrack").join(name)))
+    }
+
+    /// The entry for `key`, which must hold everything that `compute` depends on.
+    pub fn get_or_compute<E>(
+        &self,
+        key: &[&[u8]],
+        compute: impl FnOnce() -> Result<Vec<u8>, E>,
+    ) -> Result<Vec<u8>, E> {
+        if let Some(contents) = self.get(key) {
+            return Ok(contents);
+        }
+        compute().inspect(|contents| self.put(key, contents))
+    }
+
+    /// The entry for `key`, if there is a whole one.
+    pub fn get(&self, key: &[&[u8]]) -> Option<Vec<u8>> {
+        let entry = fs::read(self.path(key)?).ok()?;
+        let (digest, contents) = entry.split_at_checked(Sha256::output_size())?;
+        (*digest == *Sha256::digest(contents)).then(|| contents.to_vec())
+    }
+
+    /// Adds or replaces the entry for `key`, if it can.
+    pub fn put(&self, key: &[&[u8]], contents: &[u8]) {
+        if let Some(Err(error)) = self.path(key).map(|path| write(&path, contents)) {
+            tracing::debug!("cannot write to the cache: {error}");
+        }
+    }
+
+    fn path(&self, key: &[&[u8]]) -> Option<PathBuf> {
+        let add = |all: Sha256, part: &&[u8]| all.chain_update(Sha256::digest(part));
+        Some(self.0.as_ref()?.join(format!("{:x}", key.iter().fold(Sha256::new(), add).finalize())))
+    }
+}
+
+fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&Sha256::digest(contents))?;
+    file.write_all(contents)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fetch(cache: &Cache, key: &[&[u8]], fresh: &str) -> Vec<u8> {
+        cache.get_or_compute(key, || Ok::<_, ()>(fresh.into())).unwrap()
+    }
+
+    #[test]
+    fn an_entry_is_computed_once_for_each_key() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache(Some(folder.path().join("new")));
+        assert_eq!(fetch(&cache, &[b"ab", b"c"], "first"), b"first");
+        assert_eq!(fetch(&cache, &[b"ab", b"c"], "second"), b"first");
+        assert_eq!(fetch(&cache, &[b"a", b"bc"], "third"), b"third");
+    }
+
+    #[test]
+    fn a_damaged_entry_is_rebuilt() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache(Some(folder.path().into()));
+        fetch(&cache, &[b"key"], "first");
+        let path = cache.path(&[b"key"]).unwrap();
+        let whole = fs::read(&path).unwrap();
+        for len in [0, 31, whole.len() - 1] {
+            fs::write(&path, &whole[..len]).unwrap();
+            assert_eq!(fetch(&cache, &[b"key"], "again"), b"again");
+            assert_eq!(cache.get(&[b"key"]).unwrap(), b"again");
+        }
+    }
+
+    #[test]
+    fn a_folder_that_cannot_be_written_is_skipped() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(fetch(&Cache(Some(file.path().join("below"))), &[], "value"), b"value");
+    }
+}
