@@ -27,7 +27,9 @@ impl Arch {
             }
             None => {
                 let names = KNOWN.map(|(capability, ..)| format!("sm_{capability}")).join(", ");
-                Err(Error::Unavailable(format!("there are no kernels for sm_{wanted}, only {names}")))
+                Err(Error::Unavailable(format!(
+                    "there are no kernels for sm_{wanted}, only {names}"
+                )))
             }
         }
     }

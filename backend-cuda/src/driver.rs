@@ -19,7 +19,9 @@ macro_rules! call {
 fn checked(call: &str, status: CUresult) -> Result<(), Error> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_LAUNCH_TIMEOUT | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE => Err(Error::Lost),
+        CUresult::CUDA_ERROR_LAUNCH_TIMEOUT | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE => {
+            Err(Error::Lost)
+        }
         _ => Err(Error::Driver(format!("{call} gave {status:?}"))),
     }
 }
@@ -62,7 +64,9 @@ impl Card {
             if version < 12000 {
                 return Err(unavailable("CUDA needs an NVIDIA driver of version 525 or later"));
             }
-            (0..made(|out| call!(cuDeviceGetCount(out)))?).map(|n| Self::probe(n, version)).collect()
+            (0..made(|out| call!(cuDeviceGetCount(out)))?)
+                .map(|n| Self::probe(n, version))
+                .collect()
         }
     }
 
@@ -84,7 +88,9 @@ impl Card {
                 version,
                 capability: (10 * major + minor) as u32,
                 processors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-                shared_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+                shared_bytes: get(
+                    Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                )?,
                 memory: made(|out| call!(cuDeviceTotalMem_v2(out, handle)))?,
                 integrated: get(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             })
@@ -201,8 +207,10 @@ impl Staging {
         let (bytes, flags) = (bytes.max(4), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: each call writes the handle that its destructor takes; the memory has that size.
         unsafe {
-            let event = context.own(|out| call!(cuEventCreate(out, flags)), sys::cuEventDestroy_v2)?;
-            let memory = context.own(|out| call!(cuMemHostAlloc(out, bytes, 0)), sys::cuMemFreeHost)?;
+            let event =
+                context.own(|out| call!(cuEventCreate(out, flags)), sys::cuEventDestroy_v2)?;
+            let memory =
+                context.own(|out| call!(cuMemHostAlloc(out, bytes, 0)), sys::cuMemFreeHost)?;
             memory.raw.write_bytes(0, bytes);
             Ok(Self { event, memory, bytes })
         }
@@ -267,7 +275,8 @@ impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self, Error> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes the handle that the destructor takes.
-        unsafe { context.own(|out| call!(cuStreamCreate(out, flags)), sys::cuStreamDestroy_v2) }.map(Self)
+        unsafe { context.own(|out| call!(cuStreamCreate(out, flags)), sys::cuStreamDestroy_v2) }
+            .map(Self)
     }
 
     pub fn finish(&self) -> Result<(), Error> {
@@ -287,7 +296,9 @@ impl Stream {
 
     pub fn read(&self, from: Address, to: &mut [u8]) -> Result<(), Error> {
         // SAFETY: a copy into pageable memory has ended when the call returns.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.0.get()?)) }?;
+        unsafe {
+            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.0.get()?))
+        }?;
         self.finish()
     }
 
@@ -325,7 +336,8 @@ impl Stream {
         arguments: &[u64],
         overlaps: bool,
     ) -> Result<(), Error> {
-        let mut pointers: Vec<*mut c_void> = arguments.iter().map(|a| ptr::from_ref(a).cast_mut().cast()).collect();
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter().map(|a| ptr::from_ref(a).cast_mut().cast()).collect();
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -344,7 +356,9 @@ impl Stream {
             numAttrs: overlaps.into(),
         };
         // SAFETY: the caller's promise; the driver copies the arguments before it returns.
-        unsafe { call!(cuLaunchKernelEx(&config, function.raw, pointers.as_mut_ptr(), ptr::null_mut())) }
+        unsafe {
+            call!(cuLaunchKernelEx(&config, function.raw, pointers.as_mut_ptr(), ptr::null_mut()))
+        }
     }
 
     /// Makes a graph of what `launches` puts in the stream, none of which runs yet.
@@ -355,7 +369,8 @@ impl Stream {
         unsafe {
             call!(cuStreamBeginCapture_v2(stream, mode))?;
             let launched = launches();
-            let graph = context.own(|out| call!(cuStreamEndCapture(stream, out)), sys::cuGraphDestroy);
+            let graph =
+                context.own(|out| call!(cuStreamEndCapture(stream, out)), sys::cuGraphDestroy);
             let graph = launched.and(graph)?;
             let instantiate = |out| call!(cuGraphInstantiateWithFlags(out, graph.raw, 0));
             context.own(instantiate, sys::cuGraphExecDestroy).map(Graph)

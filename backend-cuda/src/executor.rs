@@ -29,13 +29,16 @@ pub(crate) struct Runner {
 
 impl Runner {
     pub fn new(context: &Arc<Context>, program: Program, replays: bool) -> Result<Self, Error> {
-        let results = program.plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
+        let results =
+            program.plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
         let bytes = results.max().unwrap_or(0);
         Ok(Self {
             stream: Stream::new(context)?,
             graphs: HashMap::new(),
             replays,
-            results: (0..IN_FLIGHT).map(|_| Staging::new(context, bytes)).collect::<Result<_, _>>()?,
+            results: (0..IN_FLIGHT)
+                .map(|_| Staging::new(context, bytes))
+                .collect::<Result<_, _>>()?,
             in_flight: VecDeque::new(),
             program,
             context: context.clone(),
@@ -71,7 +74,9 @@ impl Executor for Runner {
             Entry::Occupied(graph) => stream.replay(graph.get())?,
             Entry::Vacant(place) => stream.replay(place.insert(stream.capture(launches)?))?,
         }
-        let result = plan.result.map(|id| (program.places[&plan[id].allocation()].0, plan[id].bytes(counts)));
+        let result = plan
+            .result
+            .map(|id| (program.places[&plan[id].allocation()].0, plan[id].bytes(counts)));
         let (address, bytes) = result.unwrap_or_default();
         stream.download(address, &mut self.results[0], bytes)?;
         self.in_flight.push_back(bytes);
@@ -91,7 +96,8 @@ impl Executor for Runner {
         let (stream, mut ends) = (&self.stream, vec![0_u64; self.program.plans[plan].steps.len()]);
         let clock = Memory::new(&self.context, 8 * ends.len())?;
         stream.fill(clock.address(), 8 * ends.len(), 0)?;
-        let graph = stream.capture(|| self.program.launch(stream, plan, counts, Some(clock.address())))?;
+        let graph =
+            stream.capture(|| self.program.launch(stream, plan, counts, Some(clock.address())))?;
         stream.replay(&graph)?;
         stream.read(clock.address(), bytemuck::cast_slice_mut(&mut ends))?;
         let mut latest = ends.iter().copied().find(|&end| end > 0).unwrap_or(0);

@@ -68,12 +68,19 @@ impl Cuda {
     /// Opens the card with this [`Device::index`]. If there is none but the options name an
     /// architecture, the backend can do everything except load plans.
     pub fn open(index: usize, options: &Options) -> Result<Self, Error> {
-        let missing = || Error::Unavailable(format!("there is no CUDA device {index}; `whip devices` lists them"));
+        let missing = || {
+            Error::Unavailable(format!(
+                "there is no CUDA device {index}; `whip devices` lists them"
+            ))
+        };
         let card = Card::all().and_then(|cards| cards.into_iter().nth(index).ok_or_else(missing));
         let (context, arch, overlaps, device) = match (card, options.arch) {
             (Ok(card), _) => {
                 let (arch, context) = (choose(&card, options)?, Context::open(&card)?);
-                let device = Device { memory: Some(context.free_memory()?), ..describe(index, &card, arch, options) };
+                let device = Device {
+                    memory: Some(context.free_memory()?),
+                    ..describe(index, &card, arch, options)
+                };
                 (Ok(context), arch, overlaps(&card, arch, options), device)
             }
             (Err(why), Some(capability)) => {
@@ -110,12 +117,15 @@ fn choose(card: &Card, options: &Options) -> Result<Arch, Error> {
 fn arch_of(card: &Card, options: &Options) -> Result<Arch, Error> {
     let (name, own) = (&card.name, card.capability);
     let Some(wanted) = options.arch else {
-        let too_old = || Error::Unavailable(format!("{name} is older than sm_75; use --backend vulkan"));
+        let too_old =
+            || Error::Unavailable(format!("{name} is older than sm_75; use --backend vulkan"));
         return Arch::of_card(own, card.processors, card.shared_bytes).ok_or_else(too_old);
     };
     let arch = Arch::named(wanted)?;
     if wanted > own {
-        return Err(Error::Unavailable(format!("{name} is sm_{own}, and cannot run kernels for sm_{wanted}")));
+        return Err(Error::Unavailable(format!(
+            "{name} is sm_{own}, and cannot run kernels for sm_{wanted}"
+        )));
     }
     Ok(Arch { shared_bytes: arch.shared_bytes.min(card.shared_bytes), ..arch })
 }
@@ -150,8 +160,10 @@ impl Backend for Cuda {
     }
 
     fn footprint(&self, plans: &[Arc<Plan>]) -> usize {
-        let launches: Vec<_> = plans.par_iter().map(|plan| schedule::launches(plan, self.arch)).collect();
-        Memory::of(plans).bytes(|_| true) + program::meeting_bytes(plans, &launches).iter().sum::<usize>()
+        let launches: Vec<_> =
+            plans.par_iter().map(|plan| schedule::launches(plan, self.arch)).collect();
+        Memory::of(plans).bytes(|_| true)
+            + program::meeting_bytes(plans, &launches).iter().sum::<usize>()
     }
 
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {

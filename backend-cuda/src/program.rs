@@ -44,19 +44,32 @@ struct Call {
 /// The bytes of workspace and of counters that are enough for any step.
 pub(crate) fn meeting_bytes(plans: &[Arc<Plan>], launches: &[Vec<Launch>]) -> [usize; 2] {
     let steps = plans.iter().zip(launches).flat_map(|(plan, launches)| {
-        plan.steps.iter().zip(launches).map(|(step, launch)| (step.rows.len(plan.capacity), launch.grid))
+        plan.steps
+            .iter()
+            .zip(launches)
+            .map(|(step, launch)| (step.rows.len(plan.capacity), launch.grid))
     });
     steps.fold([0, 0], |[workspace, counters], (rows, grid)| {
-        [workspace.max(rows * grid.workspace_per_row), counters.max(rows * grid.counters_per_row * 4)]
+        [
+            workspace.max(rows * grid.workspace_per_row),
+            counters.max(rows * grid.counters_per_row * 4),
+        ]
     })
 }
 
 impl Program {
-    pub fn load(context: &Arc<Context>, arch: Arch, overlaps: bool, plans: &[Arc<Plan>]) -> Result<Self, Error> {
-        let launches: Vec<Vec<Launch>> = plans.par_iter().map(|plan| schedule::launches(plan, arch)).collect();
+    pub fn load(
+        context: &Arc<Context>,
+        arch: Arch,
+        overlaps: bool,
+        plans: &[Arc<Plan>],
+    ) -> Result<Self, Error> {
+        let launches: Vec<Vec<Launch>> =
+            plans.par_iter().map(|plan| schedule::launches(plan, arch)).collect();
         let (signatures, numbers) = schedule::distinct(launches.iter().flatten());
         let compile = |signature: &&Signature| {
-            let sizes = [signature.schedule.threads, signature.schedule.shared_bytes].map(|n| n as u32);
+            let sizes =
+                [signature.schedule.threads, signature.schedule.shared_bytes].map(|n| n as u32);
             Function::load(context, mlir::ptx(signature)?, mlir::entry_name(signature), sizes)
         };
         let (functions, memory) = rayon::join(
@@ -84,16 +97,29 @@ impl Program {
     }
 
     /// Puts one run in the stream. With a clock, each step leaves there the time at which it ends.
-    pub fn launch(&self, stream: &Stream, plan: usize, counts: Counts, clock: Option<Address>) -> Result<(), Error> {
+    pub fn launch(
+        &self,
+        stream: &Stream,
+        plan: usize,
+        counts: Counts,
+        clock: Option<Address>,
+    ) -> Result<(), Error> {
         // Steps read early what earlier runs wrote, so a run's first launch overlaps nothing.
         let mut overlaps = false;
-        for (index, (step, call)) in (0..).zip(self.plans[plan].steps.iter().zip(&self.calls[plan])) {
+        for (index, (step, call)) in (0..).zip(self.plans[plan].steps.iter().zip(&self.calls[plan]))
+        {
             let rows = step.rows.len(counts);
             if rows > 0 {
-                let arguments = [&[rows as u64, clock.map_or(0, |clock| clock + 8 * index)], &call.arguments[..]].concat();
+                let arguments = [
+                    &[rows as u64, clock.map_or(0, |clock| clock + 8 * index)],
+                    &call.arguments[..],
+                ]
+                .concat();
                 let blocks = call.grid.blocks(rows).map(|blocks| blocks as u32);
                 // SAFETY: these are the parameters that `mlir::entry` gives every kernel.
-                unsafe { stream.launch(&self.functions[call.function], blocks, &arguments, overlaps) }?;
+                unsafe {
+                    stream.launch(&self.functions[call.function], blocks, &arguments, overlaps)
+                }?;
                 overlaps = self.overlaps;
             }
         }
@@ -104,12 +130,21 @@ impl Program {
 type Places = BTreeMap<Allocation, (Address, usize)>;
 
 /// Takes the memory and gives it its first contents.
-fn allocate(context: &Arc<Context>, plans: &[Arc<Plan>], meeting: [usize; 2]) -> Result<(Vec<Memory>, Places), Error> {
+fn allocate(
+    context: &Arc<Context>,
+    plans: &[Arc<Plan>],
+    meeting: [usize; 2],
+) -> Result<(Vec<Memory>, Places), Error> {
     let (scratch, zeros) = (Home::Scratch(usize::MAX), Home::State(String::new()));
     let plan::Memory(mut wanted) = plan::Memory::of(plans);
     wanted.extend([(WORKSPACE, (meeting[0], &scratch)), (COUNTERS, (meeting[1], &zeros))]);
     let is_constant = |home: &Home| matches!(home, Home::Constant(_) | Home::Packed(..));
-    let constants = || wanted.values().filter(|(_, home)| is_constant(home)).map(|(bytes, _)| bytes.next_multiple_of(ALIGNMENT));
+    let constants = || {
+        wanted
+            .values()
+            .filter(|(_, home)| is_constant(home))
+            .map(|(bytes, _)| bytes.next_multiple_of(ALIGNMENT))
+    };
 
     let mut memory = vec![Memory::new(context, constants().sum())?];
     let (mut next, mut places) = (memory[0].address(), Places::new());
@@ -130,7 +165,11 @@ fn allocate(context: &Arc<Context>, plans: &[Arc<Plan>], meeting: [usize; 2]) ->
             memory.push(Memory::new(context, bytes)?);
             let start = memory[memory.len() - 1].address();
             // Scratch memory starts as NaN, so that reading it before it is written cannot go unnoticed.
-            stream.fill(start, bytes, if matches!(home, Home::Scratch(_)) { u32::MAX } else { 0 })?;
+            stream.fill(
+                start,
+                bytes,
+                if matches!(home, Home::Scratch(_)) { u32::MAX } else { 0 },
+            )?;
             start
         };
         places.insert(allocation.clone(), (address, bytes));

@@ -19,8 +19,9 @@ use crate::transfer;
 /// The workgroups along an axis that every device can launch.
 const MOST_GROUPS: usize = 65535;
 
-/// The plan's scratch allocations are numbered from zero, so this one is free.
+/// The plan's scratch allocations are numbered from zero, so these are free.
 const WORKSPACE: Allocation = Allocation::Scratch(usize::MAX);
+const COUNTERS: Allocation = Allocation::Scratch(usize::MAX - 1);
 
 pub(crate) struct Program {
     pub plans: Vec<Arc<Plan>>,
@@ -49,6 +50,7 @@ impl Program {
             plans.iter().map(|plan| all_launches(plan, target)).collect();
         let flat = || launches.iter().flatten().flatten();
         let workspace = flat().map(|launch| launch.workspace).max().unwrap_or(0);
+        let counters = flat().map(|launch| launch.counters).max().unwrap_or(0);
         let too_large = |what: &str| {
             Error::Unavailable(format!("{what}; use a smaller context (-c) or chunk (-ub)"))
         };
@@ -70,7 +72,7 @@ impl Program {
                     .map(compile)
                     .collect::<Result<HashMap<String, Arc<Pipeline>>, Error>>()
             },
-            || allocate(gpu, plans, workspace),
+            || allocate(gpu, plans, workspace, counters),
         );
         let (pipelines, memory) = (pipelines?, memory?);
 
@@ -84,6 +86,7 @@ impl Program {
             let buffer = |binding: &Binding| match binding {
                 Binding::Buffer(id) => &memory[&plan[*id].allocation()],
                 Binding::Workspace => &memory[&WORKSPACE],
+                Binding::Counters => &memory[&COUNTERS],
             };
             let pipeline = pipelines[&launch.source].clone();
             let set = descriptors
@@ -145,10 +148,11 @@ fn allocate(
     gpu: &Arc<Gpu>,
     plans: &[Arc<Plan>],
     workspace: usize,
+    counters: usize,
 ) -> Result<BTreeMap<Allocation, Buffer>, Error> {
-    let scratch = Home::Scratch(usize::MAX);
+    let (scratch, zeros) = (Home::Scratch(usize::MAX), Home::State(String::new()));
     let Memory(mut wanted) = Memory::of(plans);
-    wanted.insert(WORKSPACE, (workspace, &scratch));
+    wanted.extend([(WORKSPACE, (workspace, &scratch)), (COUNTERS, (4 * counters, &zeros))]);
     let mut memory = BTreeMap::new();
     for (allocation, &(bytes, _)) in &wanted {
         memory.insert(allocation.clone(), Buffer::new(gpu, bytes, MemoryLocation::GpuOnly)?);

@@ -28,7 +28,8 @@ struct Cli {
 // KNOB{
 fn sweep(list: &str) -> ExitCode {
     for variant in list.split(';') {
-        let pairs: Vec<(&str, &str)> = variant.split(',').filter_map(|p| p.split_once('=')).collect();
+        let pairs: Vec<(&str, &str)> =
+            variant.split(',').filter_map(|p| p.split_once('=')).collect();
         pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(format!("K_{k}"), v) });
         println!("@@ {variant}");
         let cli = Cli::parse_from(args::respelled(std::env::args_os()));

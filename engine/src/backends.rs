@@ -6,6 +6,7 @@ pub use whipcrack_backend_cpu::read_bandwidth;
 use whipcrack_backend_cpu::{Cpu, Reference};
 use whipcrack_core::backend::{self, Backend, Device, Kind, REPLAY};
 
+use crate::session::DEVICE_TABLES;
 use crate::{BackendChoice, Error, Options};
 
 /// The switch for queueing the next token's step before this one's result is read.
@@ -45,7 +46,8 @@ static APIS: &[Api] = &[
             devices: vulkan::devices,
             switches: vulkan::SWITCHES,
             open: |index, options, lesser| {
-                let (disabled, shared_bytes) = (options.disabled.clone(), lesser.then_some(32 << 10));
+                let (disabled, shared_bytes) =
+                    (options.disabled.clone(), lesser.then_some(32 << 10));
                 Ok(Arc::new(Vulkan::open(index, &vulkan::Options { disabled, shared_bytes })?))
             },
         }
@@ -62,6 +64,7 @@ pub fn switches() -> Vec<(&'static str, &'static str)> {
     let passes = whipcrack_planner::PASSES.iter().map(|pass| (pass.name, pass.about));
     let own = [
         (REPLAY, "record a GPU's decode step once, and replay it"),
+        (DEVICE_TABLES, "keep tables that are only looked up on the device, where there is room"),
         (RUN_AHEAD, "queue the next token's step before this one's result is read"),
     ];
     passes.chain(APIS.iter().flat_map(|api| api.switches).copied()).chain(own).collect()
@@ -89,7 +92,9 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
             let index = options.device.or(best.map(|gpu| gpu.index)).unwrap_or(0);
             Ok((api(name)?.open)(index, options, false)?)
         }
-        None if options.device.is_some() => Err(Error::Invalid("there is no GPU for --device to name".into())),
+        None if options.device.is_some() => {
+            Err(Error::Invalid("there is no GPU for --device to name".into()))
+        }
         None => Ok(Arc::new(Cpu::new(options.threads))),
     }
 }
@@ -131,7 +136,9 @@ fn api_name(choice: BackendChoice) -> Option<&'static str> {
 }
 
 fn api(name: &str) -> Result<&'static Api, Error> {
-    let missing = || Error::Invalid(format!("this build lacks that backend; build it with `--features {name}`"));
+    let missing = || {
+        Error::Invalid(format!("this build lacks that backend; build it with `--features {name}`"))
+    };
     APIS.iter().find(|api| api.name == name).ok_or_else(missing)
 }
 
@@ -145,7 +152,9 @@ fn gpus(name: Option<&str>) -> Vec<Device> {
 /// Backends count one card's memory differently, so only the first view of each is considered.
 fn best(devices: &[Device], allow_software: bool) -> Option<&Device> {
     let is_first = |&(place, device): &(usize, &Device)| {
-        devices[..place].iter().all(|other| other.uuid != device.uuid || other.backend == device.backend)
+        devices[..place]
+            .iter()
+            .all(|other| other.uuid != device.uuid || other.backend == device.backend)
     };
     let distinct = devices.iter().enumerate().filter(is_first).map(|(_, device)| device);
     let allowed = distinct.filter(|device| allow_software || device.kind != Kind::Software);

@@ -1,17 +1,254 @@
-// The workspace of split attention. For each row and split it holds the weighted sums of all
-// heads, then each head's highest score and total weight. A row's splits are numbered from the one
-// in which its window starts.
+// Decode attention: one row's keys in splits of SPLIT positions.
+//
+// A workgroup serves QUERIES query heads of one KV head, sums one SLICE of their dimensions, and
+// takes every LANES-th split. It asks for all of a split's keys and values at once. A few lanes
+// score each run of four keys, a few for each query turn the scores into weights, and then each
+// thread sums four dimensions over a run of values. A lone split goes straight to the epilogue.
+// Several go to the workspace, and the last workgroup to finish merges them, in order.
 
-const RECORD: u32 = WIDTH / 2u + HEADS;
+const KEY_LANES: u32 = min(THREADS * 4u / SPLIT, SUBGROUP);
+const KEY_RUNS: u32 = SPLIT / 4u * KEY_LANES / THREADS;
+const KEY_LOADS: u32 = (HEAD / 8u + KEY_LANES - 1u) / KEY_LANES;
+const SOFTMAX_LANES: u32 = min(SPLIT / 4u, SUBGROUP);
+const VALUE_LANES: u32 = select(32u, 16u, SLICE <= 64u);
+const VALUE_RUN: u32 = SPLIT * VALUE_LANES / THREADS;
+// An item is four dimensions of one query's sums. A record is all items, then each query's softmax.
+const ITEMS: u32 = QUERIES * SLICE / 4u;
+const RECORD: u32 = ITEMS + QUERIES;
+const_assert KEY_RUNS >= 1u && VALUE_RUN >= 4u && ITEMS <= THREADS && QUERIES * SOFTMAX_LANES <= THREADS;
 
-fn record(row: u32, split: u32) -> u32 {
-    return (row * SPLITS + split) * RECORD;
+// Queries while keys are scored; then each run of values' items; at the end, the results.
+var<workgroup> tile: array<vec4<f32>, max(QUERIES * HEAD / 4u, ITEMS * THREADS / VALUE_LANES)>;
+var<workgroup> weights: array<vec4<f32>, QUERIES * SPLIT / 4u>;
+// For each query, its highest score and the sum of its weights.
+var<workgroup> softmaxes: array<vec2<f32>, QUERIES>;
+var<workgroup> arrived: u32;
+
+struct Part {
+    sums: vec4<f32>,
+    softmax: vec2<f32>,
 }
 
-fn keep_pair(row: u32, split: u32, col: u32, pair: vec2<f32>) {
-    workspace[record(row, split) + col / 2u] = pair;
+// The positions that the row sees, and its pages.
+var<private> seen: vec2<u32>;
+var<private> table: u32;
+
+fn first_head() -> u32 {
+    return group_id.z / (HEAD / SLICE) * QUERIES;
 }
 
-fn keep_softmax(row: u32, split: u32, head: u32, softmax: vec2<f32>) {
-    workspace[record(row, split) + WIDTH / 2u + head] = softmax;
+fn first_dimension() -> u32 {
+    return group_id.z % (HEAD / SLICE) * SLICE;
+}
+
+fn own_item() -> u32 {
+    return min(thread, ITEMS - 1u);
+}
+
+fn kernel() {
+    let row: u32 = group_id.y;
+    seen = vec2(window_start(position(row)), position(row));
+    table = sequence(row) * TABLE;
+    let splits: u32 = seen.y / SPLIT - seen.x / SPLIT + 1u;
+    if group_id.x >= splits { return; }
+
+    let task: u32 = row * (WIDTH / SLICE / QUERIES) + group_id.z;
+    var part: Part;
+    for (var split: u32 = group_id.x; split < splits; split += LANES) {
+        part = attend((seen.x / SPLIT + split) * SPLIT);
+        let record: u32 = (task * SPLITS + split) * RECORD;
+        if splits > 1u && thread < ITEMS {
+            workspace[record + thread] = part.sums;
+            if thread % (SLICE / 4u) == 0u { workspace[record + ITEMS + thread / (SLICE / 4u)] = part.softmax.xyxy; }
+        }
+        workgroupBarrier();
+    }
+    if splits > 1u {
+        storageBarrier();
+        if thread == 0u { arrived = atomicAdd(&counters[task], 1u) + 1u; }
+        storageBarrier();
+        if arrived != min(splits, LANES) { return; }
+        if thread == 0u { atomicStore(&counters[task], 0u); }
+        part = merge(task * SPLITS, splits);
+    }
+    finish_items(part.sums / part.softmax.y);
+}
+
+fn page_of(position: u32) -> u32 {
+    return pages[table + clamp(position, seen.x, seen.y) / PAGE];
+}
+
+fn cell_of(page: u32, position: u32) -> u32 {
+    return cell_at(page, clamp(position, seen.x, seen.y));
+}
+
+fn attend(first: u32) -> Part {
+    const QUERY_LOADS: u32 = (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS;
+    var own_queries: array<vec4<f32>, QUERY_LOADS>;
+    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
+        own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, QUERIES * HEAD / 4u - 1u)];
+    }
+    let start: u32 = first_head() / GROUP * HEAD;
+    let first_key: u32 = first + thread / KEY_LANES * KEY_RUNS * 4u;
+    let first_value: u32 = first + thread / VALUE_LANES * VALUE_RUN;
+    let own_pages: vec2<u32> = vec2(page_of(first_key), page_of(first_value));
+
+    var own_keys: array<array<Keys, KEY_LOADS>, KEY_RUNS>;
+    for (var run: u32 = 0u; run < KEY_RUNS; run++) {
+        for (var i: u32 = 0u; i < KEY_LOADS; i++) {
+            let eight: u32 = start / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
+            for (var k: u32 = 0u; k < 4u; k++) { own_keys[run][i][k] = fetch_key(cell_of(own_pages.x, first_key + 4u * run + k), eight); }
+        }
+    }
+    var own_values: array<vec2<u32>, VALUE_RUN>;
+    let four: u32 = (start + first_dimension()) / 4u + min(thread % VALUE_LANES, SLICE / 4u - 1u);
+    for (var k: u32 = 0u; k < VALUE_RUN; k++) { own_values[k] = fetch_value(cell_of(own_pages.y, first_value + k), four); }
+
+    // The even fours of a head lie before the odd ones, so that a key's lanes read side by side.
+    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
+        let item: u32 = i * THREADS + thread;
+        if item < QUERIES * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
+    }
+    workgroupBarrier();
+    for (var run: u32 = 0u; run < KEY_RUNS; run++) { score(own_keys[run], thread / KEY_LANES * KEY_RUNS + run); }
+    workgroupBarrier();
+    if thread / SOFTMAX_LANES < QUERIES { softmax(thread / SOFTMAX_LANES, first); }
+    workgroupBarrier();
+    sum_values(own_values);
+    workgroupBarrier();
+
+    var sums: vec4<f32>;
+    for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + own_item()]; }
+    return Part(sums, softmaxes[own_item() / (SLICE / 4u)]);
+}
+
+alias Keys = array<vec4<u32>, 4>;
+
+fn fetch_key(cell: u32, eight: u32) -> vec4<u32> {
+    if KEYS_CODED { return vec4(fetch_codes(false, cell, eight), 0u); }
+    return keys[cell * (CELL / 8u) + eight];
+}
+
+// Four halves, or else four codes and their scale.
+fn fetch_value(cell: u32, four: u32) -> vec2<u32> {
+    if !VALUES_CODED { return values[cell * (CELL / 4u) + four]; }
+    let words: vec3<u32> = fetch_codes(true, cell, four / 2u);
+    return vec2(select(words.x, words.y, four % 2u == 1u), words.z);
+}
+
+fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
+    var scores: array<vec4<f32>, QUERIES>;
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) {
+        let eight: u32 = i * KEY_LANES + thread % KEY_LANES;
+        if (i + 1u) * KEY_LANES > HEAD / 8u && eight >= HEAD / 8u { continue; }
+        var wide: array<array<vec4<f32>, 2>, 4>;
+        for (var k: u32 = 0u; k < 4u; k++) {
+            let key: vec4<u32> = own_keys[i][k];
+            if KEYS_CODED { wide[k] = decode_codes(key.xyz); } else { wide[k] = array(widen(key.x, key.y), widen(key.z, key.w)); }
+        }
+        for (var q: u32 = 0u; q < QUERIES; q++) {
+            for (var half: u32 = 0u; half < 2u; half++) {
+                let query: vec4<f32> = tile[(half * QUERIES + q) * (HEAD / 8u) + eight];
+                for (var d: u32 = 0u; d < 4u; d++) {
+                    scores[q] = fma(vec4(wide[0][half][d], wide[1][half][d], wide[2][half][d], wide[3][half][d]), vec4(query[d]), scores[q]);
+                }
+            }
+        }
+    }
+    // Lanes trade halves of their four sums, twice, and so end with one each.
+    let odd: vec2<bool> = vec2(thread % 2u == 1u, thread / 2u % 2u == 1u);
+    for (var q: u32 = 0u; q < QUERIES; q++) {
+        let four: vec4<f32> = scores[q];
+        let two: vec2<f32> = select(four.xz, four.yw, odd.x) + subgroupShuffleXor(select(four.yw, four.xz, odd.x), 1u);
+        var one: f32 = select(two.x, two.y, odd.y) + subgroupShuffleXor(select(two.y, two.x, odd.y), 2u);
+        for (var level: u32 = 2u; level < 6u; level++) {
+            if 1u << level < KEY_LANES { one += subgroupShuffleXor(one, 1u << level); }
+        }
+        let all: vec4<f32> = vec4(one, subgroupShuffleXor(one, 1u), subgroupShuffleXor(one, 2u), subgroupShuffleXor(one, 3u));
+        if thread % KEY_LANES == 0u { weights[q * (SPLIT / 4u) + run] = all; }
+    }
+}
+
+fn softmax(query: u32, first: u32) {
+    const EACH: u32 = SPLIT / 4u / SOFTMAX_LANES;
+    let run: u32 = thread % SOFTMAX_LANES * EACH;
+    var scores: array<vec4<f32>, EACH>;
+    var tops: vec4<f32> = vec4(UNSEEN);
+    for (var i: u32 = 0u; i < EACH; i++) {
+        // A position before the window wraps round to a large offset.
+        let offsets: vec4<u32> = first + (run + i) * 4u - seen.x + vec4(0u, 1u, 2u, 3u);
+        scores[i] = select(vec4(LOWEST), weights[query * (SPLIT / 4u) + run + i], offsets <= vec4(seen.y - seen.x));
+        tops = max(tops, scores[i]);
+    }
+    let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), SOFTMAX_LANES);
+    var shares: vec4<f32>;
+    for (var i: u32 = 0u; i < EACH; i++) {
+        let share: vec4<f32> = exp2(scores[i] - top);
+        weights[query * (SPLIT / 4u) + run + i] = share;
+        shares += share;
+    }
+    let weight: f32 = sum_lanes(total(shares), SOFTMAX_LANES);
+    if run == 0u { softmaxes[query] = vec2(top, weight); }
+}
+
+fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>) {
+    let run: u32 = thread / VALUE_LANES;
+    var sums: array<vec4<f32>, QUERIES>;
+    for (var i: u32 = 0u; i < VALUE_RUN / 4u; i++) {
+        var wide: array<vec4<f32>, 4>;
+        for (var k: u32 = 0u; k < 4u; k++) {
+            let value: vec2<u32> = own_values[4u * i + k];
+            if VALUES_CODED { wide[k] = decode_codes(value.xxy)[0]; } else { wide[k] = widen(value.x, value.y); }
+        }
+        for (var q: u32 = 0u; q < QUERIES; q++) {
+            let shares: vec4<f32> = weights[q * (SPLIT / 4u) + run * (VALUE_RUN / 4u) + i];
+            for (var k: u32 = 0u; k < 4u; k++) { sums[q] = fma(wide[k], vec4(shares[k]), sums[q]); }
+        }
+    }
+    if thread % VALUE_LANES >= SLICE / 4u { return; }
+    for (var q: u32 = 0u; q < QUERIES; q++) { tile[run * ITEMS + q * (SLICE / 4u) + thread % VALUE_LANES] = sums[q]; }
+}
+
+// Takes records eight at a time, to have their loads in flight together.
+fn merge(first_record: u32, splits: u32) -> Part {
+    var all: Part = Part(vec4(0.0), vec2(UNSEEN, 0.0));
+    if thread >= ITEMS { return all; }
+    for (var first: u32 = 0u; first < splits; first += 8u) {
+        var parts: array<Part, 8>;
+        var top: f32 = all.softmax.x;
+        for (var i: u32 = 0u; i < 8u; i++) {
+            let record: u32 = (first_record + min(first + i, splits - 1u)) * RECORD;
+            parts[i] = Part(workspace[record + thread], workspace[record + ITEMS + thread / (SLICE / 4u)].xy);
+        }
+        for (var i: u32 = 0u; i < 8u; i++) { top = max(top, parts[i].softmax.x); }
+        let own: f32 = exp2(all.softmax.x - top);
+        all = Part(all.sums * own, vec2(top, all.softmax.y * own));
+        for (var i: u32 = 0u; i < 8u; i++) {
+            let factor: f32 = select(0.0, exp2(parts[i].softmax.x - top), first + i < splits);
+            all.sums = fma(parts[i].sums, vec4(factor), all.sums);
+            all.softmax.y = fma(parts[i].softmax.y, factor, all.softmax.y);
+        }
+    }
+    return all;
+}
+
+fn column_of(item: u32) -> u32 {
+    return (first_head() + item / (SLICE / 4u)) * HEAD + first_dimension() + item % (SLICE / 4u) * 4u;
+}
+
+fn finish_items(results: vec4<f32>) {
+    let row: u32 = group_id.y;
+    if thread < ITEMS {
+        let col: u32 = column_of(thread);
+        let left: array<f32, 8> = epilogue_stores(0u, row, col, array(results, results), epilogue_inputs(0u, row, col));
+        if epilogue_quantizes(0u) { tile[thread] = vec4(left[0], left[1], left[2], left[3]); }
+    }
+    if !epilogue_quantizes(0u) { return; }
+    workgroupBarrier();
+    if thread < ITEMS / 2u {
+        let low: vec4<f32> = tile[2u * thread];
+        let high: vec4<f32> = tile[2u * thread + 1u];
+        let piece: vec4<u32> = quantize(array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w));
+        if own_piece() < PIECES { epilogue_piece(0u, row, column_of(2u * thread) / UNIT * PIECES + own_piece(), piece); }
+    }
 }

@@ -1,7 +1,4 @@
-// Attention in plain floats, a page of keys at a time, with an online softmax.
-//
-// Decoding, a workgroup takes every LANES-th split of one row's keys and leaves each split's
-// result in the workspace, to be merged. For a prompt it takes all keys, and finishes.
+// A prompt's attention in plain floats, a page of keys at a time, with an online softmax.
 //
 // For each page: four threads score each key against all QUERIES; a few lanes for each query turn
 // the scores into weights; and each thread sums a pair of dimensions of the values, which pass
@@ -31,16 +28,13 @@ fn query_at(index: u32) -> u32 {
 }
 
 fn row_at(index: u32) -> u32 {
-    // When decoding, QUERIES divides GROUP.
-    return query_at(select(index, 0u, DECODING)) / GROUP;
+    return query_at(index) / GROUP;
 }
 
 fn kernel() {
     let last: u32 = position(row_at(QUERIES - 1u));
     let table: u32 = sequence(row_at(0u)) * TABLE;
     let start: u32 = window_start(position(row_at(0u)));
-    let first_split: u32 = start / SPLIT;
-    if (first_split + group_id.x) * SPLIT > last { return; }
     for (var i: u32 = 0u; i < (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS; i++) {
         let item: u32 = i * THREADS + thread;
         let index: u32 = item / (HEAD / 4u);
@@ -49,15 +43,11 @@ fn kernel() {
             query_tile[item] = queries[head / 4u + item % (HEAD / 4u)] * SCALE;
         }
     }
-    for (var split: u32 = first_split + group_id.x; split * SPLIT <= last; split += LANES) {
-        sums = array<array<vec2<f32>, QUERIES_EACH>, SLICES>();
-        highest = UNSEEN;
-        weight = 0.0;
-        for (var first: u32 = max(split * SPLIT, start / PAGE * PAGE); first <= min(last, split * SPLIT + SPLIT - 1u); first += PAGE) {
-            attend(first, cell_at(pages[table + first / PAGE], clamp(first + thread / 4u, start, last)));
-        }
-        finish_split(split - first_split);
+    highest = UNSEEN;
+    for (var first: u32 = start / PAGE * PAGE; first <= last; first += PAGE) {
+        attend(first, cell_at(pages[table + first / PAGE], clamp(first + thread / 4u, start, last)));
     }
+    finish_queries();
 }
 
 // `cell` is that of this thread's key.
@@ -167,20 +157,18 @@ fn sum_values(slice: u32) {
     }
 }
 
-fn finish_split(split: u32) {
+fn finish_queries() {
     let index: u32 = thread / SOFTMAX_LANES;
-    if !DECODING { workgroupBarrier(); }
-    if index < QUERIES && thread % SOFTMAX_LANES == 0u {
-        let head: u32 = head_start(group_id.z, query_at(index)) / HEAD;
-        if DECODING { keep_softmax(row_at(0u), split, head, vec2(highest, weight)); } else { factors[index] = weight; }
-    }
-    if !DECODING { workgroupBarrier(); }
+    workgroupBarrier();
+    if index < QUERIES && thread % SOFTMAX_LANES == 0u { factors[index] = weight; }
+    workgroupBarrier();
     for (var i: u32 = 0u; i < QUERIES_EACH; i++) {
         let own: u32 = own_query(i);
         if own_query(0u) >= QUERY_LANES || own >= QUERIES || query_at(own) != group_id.y * QUERIES + own { continue; }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
             let col: u32 = head_start(group_id.z, query_at(own)) + slice * SLICE + thread % PAIRS * 2u;
-            keep_pair(row_at(own), split, col, sums[slice][i] / select(factors[own], 1.0, DECODING));
+            let pair: vec2<f32> = sums[slice][i] / factors[own];
+            epilogue_stores(0u, row_at(own), col, array(pair.xyxy, vec4(0.0)), epilogue_inputs(0u, row_at(own), col));
         }
     }
 }

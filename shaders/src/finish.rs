@@ -103,15 +103,17 @@ fn merge_array_types(module: &mut Module) {
     module.all_inst_iter_mut().for_each(|instruction| rename(instruction, &same));
 }
 
-/// Skeletons use barriers for shared memory alone, which naga's subgroup barrier does not cover.
+/// Skeletons mean every barrier to order shared memory, which naga's subgroup and storage barriers
+/// do not. A storage barrier is for what other workgroups are to see.
 fn order_shared_memory(module: &mut Module) {
-    let semantics = constant(
-        module,
-        (MemorySemantics::ACQUIRE_RELEASE | MemorySemantics::WORKGROUP_MEMORY).bits(),
-    );
+    let shared = MemorySemantics::ACQUIRE_RELEASE | MemorySemantics::WORKGROUP_MEMORY;
+    let all = shared | MemorySemantics::UNIFORM_MEMORY;
+    let [shared, all] = [shared, all].map(|semantics| constant(module, semantics.bits()));
+    let constants = constants(module);
     for barrier in code(module).filter(|instruction| instruction.class.opcode == Op::ControlBarrier)
     {
-        barrier.operands[2] = Operand::IdMemorySemantics(semantics);
+        let storage = constants[&barrier.operands[1].unwrap_id_scope()] == Scope::Device as u32;
+        barrier.operands[2] = Operand::IdMemorySemantics(if storage { all } else { shared });
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Launch {
     pub grid: Grid,
     /// The bytes of [`Binding::Workspace`] that it uses.
     pub workspace: usize,
+    /// The words of [`Binding::Counters`] that it uses.
+    pub counters: usize,
 }
 
 /// The memory behind a storage binding.
@@ -40,9 +42,17 @@ pub struct Launch {
 pub enum Binding {
     /// One of the plan's buffers.
     Buffer(BufferId),
-    /// Memory in which a step's launches pass results on. All steps share it.
+    /// Memory in which a step's workgroups and launches pass results on. All steps share it.
     Workspace,
+    /// Words in which workgroups count their arrivals. They are zero before and after each launch.
+    Counters,
 }
+
+// KNOB{
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+// }KNOB
 
 /// A grid of workgroups whose second axis grows with the batch.
 #[derive(Clone, Copy, Debug)]

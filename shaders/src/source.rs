@@ -83,8 +83,9 @@ impl<'p> Source<'p> {
             Binding::Buffer(id) if !self.written.contains(&id) => "read",
             _ => "read_write",
         };
+        let coherent = if binding == Binding::Workspace { "@coherent " } else { "" };
         let declaration = format!(
-            "@group(0) @binding({number}) var<storage, {access}> {name}: array<{element}>;\n"
+            "@group(0) @binding({number}) {coherent}var<storage, {access}> {name}: array<{element}>;\n"
         );
         self.views.insert(name.into(), declaration);
     }
@@ -135,7 +136,7 @@ impl<'p> Source<'p> {
         let views: String = self.views.into_values().collect();
         let parts =
             [self.directives, &self.constants, &views, &self.skeletons.join("\n"), &self.hooks];
-        Launch { name, source: parts.join("\n"), bindings: self.bindings, grid, workspace: 0 }
+        Launch { name, source: parts.join("\n"), bindings: self.bindings, grid, workspace: 0, counters: 0 }
     }
 }
 

@@ -46,7 +46,7 @@ impl Target {
             Arithmetic { for_quantized: Element::F16, for_floats: Element::F16, ..integers };
         Capabilities {
             buffer_bytes: self.buffer_bytes,
-            step_buffers: self.bindings - 1,
+            step_buffers: self.bindings - 2,
             tile_rows: 8,
             prologue_width: (self.shared_bytes - PRODUCT_SHARED_BYTES) / Element::Q8.size_of(UNIT)
                 * UNIT,

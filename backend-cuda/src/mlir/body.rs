@@ -96,7 +96,8 @@ impl<'c> Body<'_, 'c> {
         let ir = self.ir;
         let prepared: Vec<Vec<_>> = stores.iter().map(|store| self.prepare(store)).collect();
         for (store, writes) in stores.iter().zip(prepared) {
-            let together = if Lanes::are_uniform(&store.when, self.run as u32) { self.run } else { 1 };
+            let together =
+                if Lanes::are_uniform(&store.when, self.run as u32) { self.run } else { 1 };
             for (lane, writes) in (0..).step_by(together).zip(writes.chunks(together)) {
                 let when = self.value(&store.when, lane);
                 ir.when(exist.map_or(when, |exist| ir.arith("andi", &[exist, when])), || {
@@ -116,7 +117,9 @@ impl<'c> Body<'_, 'c> {
         let write = |lane: usize| {
             let value = self.value(&store.value, lane);
             let stored = match self.slots[store.buffer.0].element {
-                Element::F16 => ir.convert("truncf", ir.call("saturated", &[value], &[F32])[0], "f16"),
+                Element::F16 => {
+                    ir.convert("truncf", ir.call("saturated", &[value], &[F32])[0], "f16")
+                }
                 Element::Word(Type::Bool) => ir.convert("extui", value, I32),
                 _ => value,
             };
@@ -139,7 +142,12 @@ impl<'c> Body<'_, 'c> {
 
     /// A lane's address and its alignment. Where it can, this is a constant away from an address
     /// that the other lanes, and other accesses nearby, compute too.
-    fn address(&mut self, buffer: BufferId, [row, col]: &[Expr; 2], lane: usize) -> (Value<'c>, usize) {
+    fn address(
+        &mut self,
+        buffer: BufferId,
+        [row, col]: &[Expr; 2],
+        lane: usize,
+    ) -> (Value<'c>, usize) {
         let (ir, slot) = (self.ir, &self.slots[buffer.0]);
         let (ty, size) = (storage_name(slot.element), slot.element.size_of(1));
         let (col, offset) = match col.node() {
@@ -213,7 +221,9 @@ pub(super) fn apply<'c>(ir: &Builder<'c>, prim: Prim, ty: Type, values: &[Value<
         Prim::Cast(Type::F32) => ir.convert("uitofp", x, F32),
         Prim::Cast(Type::U32) if float => ir.call("truncated", values, &[I32])[0],
         Prim::Cast(Type::U32) => ir.convert("extui", x, I32),
-        Prim::Cast(Type::Bool) if float => ir.compare("arith.cmpf", NOT_EQUAL, &[x, ir.literal(0, F32)]),
+        Prim::Cast(Type::Bool) if float => {
+            ir.compare("arith.cmpf", NOT_EQUAL, &[x, ir.literal(0, F32)])
+        }
         Prim::Cast(Type::Bool) => ir.below(ir.int(0), x),
         Prim::LookUp(table) => {
             let words = bytemuck::cast::<_, [u32; 4]>(*table).map(|word| ir.literal(word, I32));

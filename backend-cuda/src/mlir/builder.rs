@@ -34,13 +34,18 @@ pub(super) struct Op<'b, 'c> {
 impl<'c> Op<'_, 'c> {
     pub fn with(self, name: &str, value: impl AsRef<str>) -> Self {
         let (context, value) = (self.ir.context, value.as_ref());
-        let parsed = Attribute::parse(context, value).unwrap_or_else(|| panic!("bad attribute {value}"));
-        Self { parts: self.parts.add_attributes(&[(Identifier::new(context, name), parsed)]), ..self }
+        let parsed =
+            Attribute::parse(context, value).unwrap_or_else(|| panic!("bad attribute {value}"));
+        Self {
+            parts: self.parts.add_attributes(&[(Identifier::new(context, name), parsed)]),
+            ..self
+        }
     }
 
     pub fn named(self, name: &str) -> Self {
         let context = self.ir.context;
-        let symbol = (Identifier::new(context, "sym_name"), StringAttribute::new(context, name).into());
+        let symbol =
+            (Identifier::new(context, "sym_name"), StringAttribute::new(context, name).into());
         Self { parts: self.parts.add_attributes(&[symbol]), ..self }
     }
 
@@ -49,7 +54,8 @@ impl<'c> Op<'_, 'c> {
         let ir = self.ir;
         let typed: Vec<_> = arguments.iter().map(|ty| (ir.ty(ty), ir.nowhere())).collect();
         let block = Block::new(&typed);
-        let values: Vec<Value> = (0..typed.len()).flat_map(|n| block.argument(n)).map(Into::into).collect();
+        let values: Vec<Value> =
+            (0..typed.len()).flat_map(|n| block.argument(n)).map(Into::into).collect();
         ir.open.borrow_mut().push(block);
         fill(&values);
         let region = Region::new();
@@ -92,7 +98,9 @@ impl<'c> Builder<'c> {
     pub fn module(&self, targets: &str, fill: impl FnOnce()) -> Module<'c> {
         let op = self.op("gpu.module", &[]).named("kernel").with("targets", targets);
         let module = Module::new(self.nowhere());
-        module.body().append_operation(op.region(&[], |_| fill()).parts.build().expect("it has no results"));
+        module
+            .body()
+            .append_operation(op.region(&[], |_| fill()).parts.build().expect("it has no results"));
         module
     }
 
@@ -145,7 +153,8 @@ impl<'c> Builder<'c> {
 
     /// `gpu.thread_id` or `gpu.block_id` along an axis.
     pub fn id(&self, name: &str, axis: char) -> Value<'c> {
-        let index = self.op(name, &[]).with("dimension", format!("#gpu<dim {axis}>")).result("index");
+        let index =
+            self.op(name, &[]).with("dimension", format!("#gpu<dim {axis}>")).result("index");
         self.convert("index_castui", index, I32)
     }
 
@@ -190,7 +199,8 @@ impl<'c> Builder<'c> {
     /// Calls a function of the skeleton.
     pub fn call(&self, name: &str, operands: &[Value<'c>], result: &[&str]) -> Vec<Value<'c>> {
         if self.declared.borrow_mut().insert(name.into()) {
-            let types: Vec<String> = operands.iter().map(|value| value.r#type().to_string()).collect();
+            let types: Vec<String> =
+                operands.iter().map(|value| value.r#type().to_string()).collect();
             let types: Vec<&str> = types.iter().map(String::as_str).collect();
             self.signature(name, &types, result).empty_region().append_at(0, &[]);
         }
@@ -200,7 +210,11 @@ impl<'c> Builder<'c> {
     }
 
     fn signature(&self, name: &str, parameters: &[&str], result: &[&str]) -> Op<'_, 'c> {
-        let ty = format!("!llvm.func<{} ({})>", result.first().unwrap_or(&"void"), parameters.join(", "));
+        let ty = format!(
+            "!llvm.func<{} ({})>",
+            result.first().unwrap_or(&"void"),
+            parameters.join(", ")
+        );
         self.op("llvm.func", &[]).named(name).with("function_type", ty).with("convergent", "unit")
     }
 
@@ -241,7 +255,10 @@ impl<'c> Builder<'c> {
     pub fn table(&self, name: &str, entries: impl IntoIterator<Item = (usize, usize)>) {
         self.hook(name, &[I32], &[I32], |values| {
             let choose = |other: Value<'c>, (key, value): (usize, usize)| {
-                self.arith("select", &[self.equal(values[0], self.int(key)), self.int(value), other])
+                self.arith(
+                    "select",
+                    &[self.equal(values[0], self.int(key)), self.int(value), other],
+                )
             };
             Some(entries.into_iter().fold(self.int(0), choose))
         });

@@ -43,7 +43,12 @@ pub(crate) fn entry_name(signature: &Signature) -> String {
     format!("{}_kernel", signature.schedule.skeleton)
 }
 
-fn run<'b, 'c>(scope: Scope<'b, 'c>, signature: &'b Signature, start: [Value<'c>; 2], meeting: [Value<'c>; 2]) {
+fn run<'b, 'c>(
+    scope: Scope<'b, 'c>,
+    signature: &'b Signature,
+    start: [Value<'c>; 2],
+    meeting: [Value<'c>; 2],
+) {
     let (ir, schedule, frame) = (scope.ir, &signature.schedule, start[0]);
     let call = |rest: &[Value<'c>]| drop(ir.call(schedule.skeleton, &[&start, rest].concat(), &[]));
     match &signature.kernel {
@@ -102,7 +107,11 @@ fn product_hooks<'b>(scope: Scope<'b, '_>, product: &'b Product, schedule: &Sche
     scope.ir.table("segment_operands", segments().map(|(n, segment)| (n, segment.operands.len())));
     let matrices = segments().flat_map(|(n, segment)| {
         let numbered = (2 * n..).zip(&segment.operands);
-        numbered.map(|(number, operand)| Matrix { number, buffer: operand.weights, row: operand.row.clone() })
+        numbered.map(|(number, operand)| Matrix {
+            number,
+            buffer: operand.weights,
+            row: operand.row.clone(),
+        })
     });
     let wanted = match (scope.slots[product.input.0].element, schedule.skeleton) {
         (Element::F32, _) => Wanted::Floats,

@@ -20,7 +20,10 @@ impl<'c> Scope<'_, 'c> {
         let ir = self.ir;
         let stores = || segments.iter().map(|&(_, stores)| stores).enumerate();
         ir.table("segment_width", segments.iter().map(|&(width, _)| width).enumerate());
-        ir.table("epilogue_rounds", stores().map(|(n, stores)| (n, self.rounding(stores).is_some().into())));
+        ir.table(
+            "epilogue_rounds",
+            stores().map(|(n, stores)| (n, self.rounding(stores).is_some().into())),
+        );
         ir.hook("epilogue_rounded", &[PTR, I32], &[PTR], |values| {
             let rounded = stores().filter_map(|(n, stores)| Some((n, self.rounding(stores)?)));
             let choose = |other: Value<'c>, (n, store): (usize, &Store)| {
@@ -33,8 +36,13 @@ impl<'c> Scope<'_, 'c> {
         let mut all_inputs: Vec<Inputs> = Vec::new();
         ir.cases("epilogue_inputs", (&[PTR, I32, I32, I32, PTR], 1), stores(), |values, stores| {
             let &[frame, _, row, col, inputs] = values else { unreachable!() };
-            let (loads, mut words) = (self.early_loads(stores.iter().flat_map(Store::exprs), false), Vec::new());
-            all_inputs.push(Inputs::gather(&mut self.body([frame, row, col], run), &loads, &mut words));
+            let (loads, mut words) =
+                (self.early_loads(stores.iter().flat_map(Store::exprs), false), Vec::new());
+            all_inputs.push(Inputs::gather(
+                &mut self.body([frame, row, col], run),
+                &loads,
+                &mut words,
+            ));
             ir.put(inputs, &words);
         });
 
@@ -49,11 +57,16 @@ impl<'c> Scope<'_, 'c> {
                 body.bind(Var::Pick, ir.get(results, I32, 0));
             }
             for n in (0..2).filter(|&n| used.iter().any(|node| node.is(Var::Acc(n)))) {
-                (0..run).for_each(|lane| body.assume(&Var::Acc(n).into(), lane, ir.get(results, F32, 8 * n + lane)));
+                (0..run).for_each(|lane| {
+                    body.assume(&Var::Acc(n).into(), lane, ir.get(results, F32, 8 * n + lane))
+                });
             }
             let rounded = self.rounding(stores);
             rounded.inspect(|store| ir.put(unrounded, &body.lanes(&store.value)));
-            body.stores(&Vec::from_iter(stores.iter().filter(|&store| Some(store) != rounded)), None);
+            body.stores(
+                &Vec::from_iter(stores.iter().filter(|&store| Some(store) != rounded)),
+                None,
+            );
         });
     }
 }

@@ -16,7 +16,11 @@ pub(super) struct Inputs(Vec<(Expr, usize, usize)>);
 impl<'c> Scope<'_, 'c> {
     /// The loads in some expressions that need none of the skeleton's results, and if `settled`,
     /// none of the earlier steps' either.
-    pub fn early_loads<'e>(self, exprs: impl IntoIterator<Item = &'e Expr>, settled: bool) -> Vec<&'e Expr> {
+    pub fn early_loads<'e>(
+        self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+        settled: bool,
+    ) -> Vec<&'e Expr> {
         let at_hand = |node: &Expr| match node.node() {
             Node::Var(Var::Acc(_) | Var::Pick) => false,
             Node::Load(buffer, _) => !settled || self.slots[buffer.0].settled,
@@ -33,12 +37,18 @@ impl<'c> Scope<'_, 'c> {
 
 impl Inputs {
     /// Makes the loads, and adds their values to `words`.
-    pub fn gather<'c>(body: &mut Body<'_, 'c>, loads: &[&Expr], words: &mut Vec<Value<'c>>) -> Self {
+    pub fn gather<'c>(
+        body: &mut Body<'_, 'c>,
+        loads: &[&Expr],
+        words: &mut Vec<Value<'c>>,
+    ) -> Self {
         let mut inputs = Self::default();
         for &load in loads {
             if words.len() + body.run <= WORDS {
                 let lanes = body.lanes(load).into_iter().enumerate();
-                inputs.0.extend(lanes.map(|(lane, value)| (load.clone(), lane, place(words, value))));
+                inputs
+                    .0
+                    .extend(lanes.map(|(lane, value)| (load.clone(), lane, place(words, value))));
             }
         }
         inputs

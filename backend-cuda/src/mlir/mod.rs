@@ -16,8 +16,8 @@ use std::ffi::c_void;
 use builder::Builder;
 pub(crate) use entry::entry_name;
 use melior::Context;
-use melior::ir::operation::OperationLike;
 use melior::ir::Module;
+use melior::ir::operation::OperationLike;
 use whipcrack_core::backend::Error;
 use whipcrack_core::cache::Cache;
 
@@ -84,7 +84,9 @@ fn lower(context: &Context, module: &Module, bitcode: &[u8]) -> Result<Vec<u8>, 
     if module.as_operation().verify() {
         let (module, receiver) = (module.to_raw().ptr, (&raw mut ptx).cast());
         // SAFETY: the module, the bitcode and the vector all outlive the call.
-        unsafe { whipcrack_lower_to_ptx(module, bitcode.as_ptr(), bitcode.len(), deliver, receiver) };
+        unsafe {
+            whipcrack_lower_to_ptx(module, bitcode.as_ptr(), bitcode.len(), deliver, receiver)
+        };
     }
     context.detach_diagnostic_handler(handler);
     match ptx.is_empty() {

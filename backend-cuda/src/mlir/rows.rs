@@ -45,7 +45,8 @@ impl<'b, 'c> Scope<'b, 'c> {
     pub fn row_kernel(self, rows: &'b RowLoop, threads: usize, frame: Value<'c>) {
         let (ir, reduces) = (self.ir, !rows.reductions.is_empty());
         let span = if reduces { rows.span } else { threads * run_for(rows.span) };
-        let (row, first) = (ir.id("gpu.block_id", 'y'), ir.scaled(ir.id("gpu.block_id", 'x'), span, ir.int(0)));
+        let (row, first) =
+            (ir.id("gpu.block_id", 'y'), ir.scaled(ir.id("gpu.block_id", 'x'), span, ir.int(0)));
         let end = ir.arith("minui", &[ir.scaled(first, 1, ir.int(span)), ir.int(rows.width)]);
         let block = Block { scope: self, rows, threads, frame, row, input: None, first, end };
         let turns = span.div_ceil(threads * run_for(rows.span));
@@ -71,7 +72,11 @@ impl<'b, 'c> Scope<'b, 'c> {
         ir.hook("prologue_inputs", &[PTR, PTR], &[], |values| {
             let (block, mut words) = (block(values[0]), Vec::new());
             let gather = |turn: usize| {
-                Inputs::gather(&mut block.run(ir.int(turn)).body, &block.settled_loads(), &mut words)
+                Inputs::gather(
+                    &mut block.run(ir.int(turn)).body,
+                    &block.settled_loads(),
+                    &mut words,
+                )
             };
             inputs = (0..turns).map(gather).collect();
             ir.put(values[1], &words);
@@ -81,7 +86,10 @@ impl<'b, 'c> Scope<'b, 'c> {
             let &[frame, words, input, partials] = values else { unreachable!() };
             let block = Block { input: Some(input), ..block(frame) };
             let mut runs: Vec<Run> = (0..turns).map(|turn| block.run(ir.int(turn))).collect();
-            inputs.iter().zip(&mut runs).for_each(|(inputs, run)| inputs.offer(self, &mut run.body, words));
+            inputs
+                .iter()
+                .zip(&mut runs)
+                .for_each(|(inputs, run)| inputs.offer(self, &mut run.body, words));
             block.held(runs, partials);
             None
         });
@@ -100,7 +108,8 @@ impl<'b, 'c> Block<'b, 'c> {
 
     fn run(&self, turn: Value<'c>) -> Run<'b, 'c> {
         let (ir, len) = (self.scope.ir, run_for(self.rows.span));
-        let col = ir.scaled(ir.scaled(turn, self.threads, ir.id("gpu.thread_id", 'x')), len, self.first);
+        let col =
+            ir.scaled(ir.scaled(turn, self.threads, ir.id("gpu.thread_id", 'x')), len, self.first);
         let exists = ir.below(col, self.end);
         let col = ir.arith("select", &[exists, col, ir.arith("subi", &[self.end, ir.int(len)])]);
         Run { body: self.scope.body([self.frame, self.row, col], len), col, exists }
@@ -114,8 +123,10 @@ impl<'b, 'c> Block<'b, 'c> {
             runs.iter_mut().for_each(|run| drop(run.body.lanes(load)));
         }
         for (n, (kind, term)) in self.rows.reductions.iter().enumerate() {
-            let parts: Vec<Value> = runs.iter_mut().map(|run| self.fold_run(*kind, run, term)).collect();
-            let total = self.fold_block(*kind, &parts, self.scope.ir.field(partials, F32, n * WARP));
+            let parts: Vec<Value> =
+                runs.iter_mut().map(|run| self.fold_run(*kind, run, term)).collect();
+            let total =
+                self.fold_block(*kind, &parts, self.scope.ir.field(partials, F32, n * WARP));
             runs.iter_mut().for_each(|run| run.body.bind(Var::Acc(n), total));
         }
         runs.iter_mut().for_each(|run| self.finish(run, unrounded));
@@ -136,7 +147,11 @@ impl<'b, 'c> Block<'b, 'c> {
                 let part = self.fold_run(*kind, &mut run(values[0], &totals), term);
                 ir.op("scf.yield", &[self.fold(*kind, values[1], part)]).effect();
             });
-            totals.push(self.fold_block(*kind, &[each.result(F32)], ir.field(partials, F32, n * WARP)));
+            totals.push(self.fold_block(
+                *kind,
+                &[each.result(F32)],
+                ir.field(partials, F32, n * WARP),
+            ));
         }
         let each = ir.op("scf.for", &bounds).region(&[I32], |values| {
             self.finish(&mut run(values[0], &totals), unrounded);
@@ -148,16 +163,23 @@ impl<'b, 'c> Block<'b, 'c> {
     fn finish(&self, run: &mut Run<'b, 'c>, unrounded: Value<'c>) {
         let (ir, stores) = (self.scope.ir, &self.rows.stores);
         let special = self.input.map_or_else(|| self.scope.rounding(stores), |_| stores.first());
-        let special = special.map(|store| (store, run.body.lanes(&store.value), run.body.value(&store.row, 0)));
+        let special = special
+            .map(|store| (store, run.body.lanes(&store.value), run.body.value(&store.row, 0)));
         let is_plain = |&store: &&Store| special.as_ref().is_none_or(|special| store != special.0);
         // Every block of a product runs its prologue, and the first stores for them all.
-        let leads = |_| ir.arith("andi", &[run.exists, ir.equal(ir.id("gpu.block_id", 'x'), ir.int(0))]);
-        run.body.stores(&Vec::from_iter(stores.iter().filter(is_plain)), Some(self.input.map_or(run.exists, leads)));
+        let leads =
+            |_| ir.arith("andi", &[run.exists, ir.equal(ir.id("gpu.block_id", 'x'), ir.int(0))]);
+        run.body.stores(
+            &Vec::from_iter(stores.iter().filter(is_plain)),
+            Some(self.input.map_or(run.exists, leads)),
+        );
 
         let Some((store, values, row)) = special else { return };
         let slot = &self.scope.slots[store.buffer.0];
         let row_type = format!("!llvm.array<{} x i8>", slot.element.size_of(slot.width));
-        let start = self.input.unwrap_or_else(|| ir.element(self.scope.buffer(self.frame, store.buffer), &row_type, row));
+        let start = self.input.unwrap_or_else(|| {
+            ir.element(self.scope.buffer(self.frame, store.buffer), &row_type, row)
+        });
         let exists = ir.convert("extui", run.exists, I32);
         ir.put(unrounded, &values);
         match slot.element {
@@ -165,7 +187,11 @@ impl<'b, 'c> Block<'b, 'c> {
                 let unit = ir.element(start, ROUNDED, ir.arith("divui", &[run.col, ir.int(UNIT)]));
                 ir.call("store_rounded", &[unrounded, unit, exists], &[])
             }
-            Element::Q8_0 => ir.call("store_cached", &[unrounded, start, ir.int(slot.width), run.col, exists], &[]),
+            Element::Q8_0 => ir.call(
+                "store_cached",
+                &[unrounded, start, ir.int(slot.width), run.col, exists],
+                &[],
+            ),
             _ => ir.call("store_eight", &[unrounded, ir.element(start, F32, run.col), exists], &[]),
         };
     }
@@ -197,7 +223,11 @@ impl<'b, 'c> Block<'b, 'c> {
         let ir = self.scope.ir;
         let across = |value: Value<'c>, bit: usize| {
             let shuffle = ir.op("gpu.shuffle", &[value, ir.int(1 << bit), ir.int(WARP)]);
-            self.fold(kind, value, shuffle.with("mode", "#gpu<shuffle_mode xor>").results(&[F32, "i1"])[0])
+            self.fold(
+                kind,
+                value,
+                shuffle.with("mode", "#gpu<shuffle_mode xor>").results(&[F32, "i1"])[0],
+            )
         };
         let parts: Vec<Value> = parts.iter().map(|&part| (0..5).fold(part, across)).collect();
         let warps = (self.rows.span / run_for(self.rows.span)).div_ceil(WARP).min(WARP);
@@ -208,7 +238,8 @@ impl<'b, 'c> Block<'b, 'c> {
         let [warp, lane] = ["divui", "remui"].map(|name| ir.arith(name, &[thread, ir.int(WARP)]));
         ir.when(ir.equal(lane, ir.int(0)), || {
             for (turn, &part) in parts.iter().enumerate() {
-                let place = ir.field(ir.element(partials, F32, warp), F32, turn * self.threads / WARP);
+                let place =
+                    ir.field(ir.element(partials, F32, warp), F32, turn * self.threads / WARP);
                 ir.op("llvm.store", &[part, place]).effect();
             }
         });

@@ -53,7 +53,10 @@ impl<'b, 'c> Scope<'b, 'c> {
             Decoder::Codes { scales, mins, .. } => (number, scales.len(), mins.len()),
             Decoder::Floats(_) => (number, 0, 0),
         };
-        ir.table("scales_halves", each().map(factors).map(|(n, scales, _)| (n, (scales == 2).into())));
+        ir.table(
+            "scales_halves",
+            each().map(factors).map(|(n, scales, _)| (n, (scales == 2).into())),
+        );
         ir.table("has_minimum", each().map(factors).map(|(n, _, mins)| (n, (mins > 0).into())));
     }
 
@@ -70,15 +73,18 @@ impl<'b, 'c> Scope<'b, 'c> {
         let tile = ir.element(self.buffer(place[0], matrix.buffer), "i8", tile);
         for stream @ &Stream { bytes, units, offset } in &packing.streams {
             let line = ir.element(tile, "i8", body.value(&(&matrix.row % rows * bytes), 0));
-            let record = ir.element(line, "i8", body.value(&(Var::Row / units * (rows * bytes)), 0));
-            let operands = [ir.field(record, "i8", offset), ir.int(bytes), ir.field(packed, I32, word)];
+            let record =
+                ir.element(line, "i8", body.value(&(Var::Row / units * (rows * bytes)), 0));
+            let operands =
+                [ir.field(record, "i8", offset), ir.int(bytes), ir.field(packed, I32, word)];
             ir.call("fetch_record", &operands, &[]);
             word += stream.words();
         }
     }
 
     fn unpacked(self, matrix: &Matrix, packed: Value<'c>) -> Body<'b, 'c> {
-        let (mut body, words) = (self.pure(), self.packing(matrix).streams.iter().map(Stream::words));
+        let (mut body, words) =
+            (self.pure(), self.packing(matrix).streams.iter().map(Stream::words));
         (0..words.sum()).for_each(|n| body.bind(Var::Word(n), self.ir.get(packed, I32, n)));
         body
     }
@@ -114,11 +120,18 @@ fn factor(values: &[Expr], weight: usize) -> Expr {
 
 fn centred(format: &Format) -> Decoder {
     match (Decoder::of(format), format.quantized()) {
-        (Decoder::Codes { codes, scales, .. }, Some(&Quantized { levels: Levels::Even { zero: zero @ 1.. }, min: None, .. })) => {
+        (
+            Decoder::Codes { codes, scales, .. },
+            Some(&Quantized { levels: Levels::Even { zero: zero @ 1.. }, min: None, .. }),
+        ) => {
             // With 128 added, no byte borrows from the next.
             let offset = 0x0101_0101 * (128 - u32::from(zero));
             let centre = |code: Expr| (code + offset).binary(Prim::Xor, 0x8080_8080_u32);
-            Decoder::Codes { codes: codes.into_iter().map(centre).collect(), scales, mins: Vec::new() }
+            Decoder::Codes {
+                codes: codes.into_iter().map(centre).collect(),
+                scales,
+                mins: Vec::new(),
+            }
         }
         (decoder, _) => decoder,
     }

@@ -91,14 +91,20 @@ impl Job<'_> {
         let tasks = heads.kv * heads.group / queries * (heads.size / heads.slice);
         let splits = (heads.table * PAGE).div_ceil(split);
         let splits = heads.window.map_or(splits, |len| splits.min((len - 1).div_ceil(split) + 1));
-        let lanes = (knob("LANES", 4) * self.arch.processors / tasks / self.capacity()).clamp(1, splits);
+        let lanes =
+            (knob("LANES", 4) * self.arch.processors / tasks / self.capacity()).clamp(1, splits);
         let record = queries * (heads.slice * 4 + 16);
         let schedule = Schedule {
             skeleton: "splits",
             threads: warps * WARP,
             resident: 1,
             shared_bytes: warps * record,
-            constants: vec![("QUERIES", queries), ("SPLIT", split), ("SPLITS", splits), ("LANES", lanes)],
+            constants: vec![
+                ("QUERIES", queries),
+                ("SPLIT", split),
+                ("SPLITS", splits),
+                ("LANES", lanes),
+            ],
             ..Schedule::default()
         };
         let (workspace_per_row, grid) = (tasks * splits * record, Grid::by_rows(lanes, 1));

@@ -59,7 +59,8 @@ impl Job<'_> {
         let depth = if floats || batch > 2 { 1 } else { knob("DEPTH", 4) / operands };
         let depth = depth.clamp(1, units.div_ceil(threads / columns));
         let prologue = product.prologue.as_ref();
-        let staged = prologue.map_or(0, |rows| partials_bytes(rows) + input.element.size_of(rows.width));
+        let staged =
+            prologue.map_or(0, |rows| partials_bytes(rows) + input.element.size_of(rows.width));
         let schedule = Schedule {
             skeleton: "mmvq",
             threads,
@@ -86,7 +87,9 @@ impl Job<'_> {
         };
         // Rows, strips, units in a stage, and the warps that bring them in.
         let tiles = [[128, 8, 2, 4], [128, 4, 2, 8], [64, 4, 4, 8], [64, 2, 4, 8]];
-        let filled = |&[tokens, ..]: &[usize; 4]| 2 * self.capacity() > tokens;
+        // Float weights take several times the registers on their way.
+        let floats = segments.iter().flat_map(|s| &s.operands).any(|o| self.plan[o.weights].packing().format.quantized().is_none());
+        let filled = |&[tokens, strips, depth, loaders]: &[usize; 4]| 2 * self.capacity() > tokens && !(floats && strips * depth > 2 * loaders);
         // A block's time grows more slowly than its tile, and all of a wave wait for the last.
         let time = |&[tokens, strips, ..]: &[usize; 4]| {
             let count = self.capacity().div_ceil(tokens) * blocks(strips).sum::<usize>();
@@ -112,7 +115,7 @@ impl Job<'_> {
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
                 ("DEPTH", depth),
-                ("AHEAD", knob("AHEAD", 2)),
+                ("AHEAD", if floats { 1 } else { knob("AHEAD", 2) }),
             ],
             segments: blocks(strips).collect(),
         };
@@ -123,29 +126,41 @@ impl Job<'_> {
         let (input, segments) = (&self.plan[product.input], &product.segments);
         let halves = input.element == Element::F16;
         let blocks = |tile: Tile| {
-            segments.iter().map(move |s: &Segment| s.width.div_ceil(tile.lines() / s.operands.len()))
+            segments
+                .iter()
+                .map(move |s: &Segment| s.width.div_ceil(tile.lines() / s.operands.len()))
         };
         // The largest tile that the batch fills and that still gives every processor some work.
-        let [large, wide, square, flat] = [(4, 2, 2), (2, 2, 2), (4, 1, 1), (1, 1, 1)]
-            .map(|(down, across, fragments)| Tile { down, across, fragments, spare: if down == 1 { 7 } else { 0 } });
+        let [large, wide, square, flat] =
+            [(4, 2, 2), (2, 2, 2), (4, 1, 1), (1, 1, 1)].map(|(down, across, fragments)| Tile {
+                down,
+                across,
+                fragments,
+                spare: if down == 1 { 7 } else { 0 },
+            });
         let filled = |tile: Tile| 2 * self.capacity() > tile.tokens();
-        let count = |tile: Tile| self.capacity().div_ceil(tile.tokens()) * blocks(tile).sum::<usize>();
+        let count =
+            |tile: Tile| self.capacity().div_ceil(tile.tokens()) * blocks(tile).sum::<usize>();
         let busy = |&tile: &Tile| filled(tile) && 10 * count(tile) >= 9 * self.arch.processors;
         let tile = [large, wide].into_iter().find(busy);
         let tile = tile.unwrap_or(if filled(square) { square } else { flat });
         let tile = match knob("MMQ", 0) {
-            n if n > 0 && filled(square) => Tile { down: n / 100, across: n / 10 % 10, fragments: n % 10, spare: 0 },
+            n if n > 0 && filled(square) => {
+                Tile { down: n / 100, across: n / 10 % 10, fragments: n % 10, spare: 0 }
+            }
             _ => tile,
         };
 
         // Two buffers, as `Buffer` in the skeleton lays them out.
         let (input_unit, weight_unit) = if halves { (64, 64) } else { (48, 32 + 16) };
         let shared_bytes = |depth: usize| {
-            2 * (tile.tokens() * (depth * input_unit + 16) + tile.lines() * (depth * weight_unit + 16))
+            2 * (tile.tokens() * (depth * input_unit + 16)
+                + tile.lines() * (depth * weight_unit + 16))
         };
         let deepest = if tile.spare > 0 { 8 } else { knob("MMQDEPTH", 2) };
         let mut depths = [8, 4, 2].into_iter().filter(|&depth| depth <= deepest);
-        let depth = depths.find(|&depth| shared_bytes(depth) <= self.arch.shared_bytes).unwrap_or(1);
+        let depth =
+            depths.find(|&depth| shared_bytes(depth) <= self.arch.shared_bytes).unwrap_or(1);
         let threads = (tile.down * tile.across + tile.spare) * WARP;
         let schedule = Schedule {
             skeleton: "mmq",

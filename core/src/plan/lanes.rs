@@ -80,8 +80,10 @@ mod tests {
         for (expr, stride) in cases {
             let lanes = Lanes::of(&expr, 8);
             assert_eq!(lanes.map(|lanes| lanes.stride), stride, "{expr}");
-            let at = |col: u32| expr.eval(&|var| Scalar::U32(if var == Var::Col { col } else { 3 }));
-            for (lanes, col) in lanes.iter().flat_map(|lanes| (0..200).map(move |col| (lanes, col))) {
+            let at =
+                |col: u32| expr.eval(&|var| Scalar::U32(if var == Var::Col { col } else { 3 }));
+            for (lanes, col) in lanes.iter().flat_map(|lanes| (0..200).map(move |col| (lanes, col)))
+            {
                 let first = at(col / 8 * 8).bits();
                 assert_eq!(first % lanes.multiple, 0, "{expr}");
                 assert_eq!(at(col).bits(), first + col % 8 * lanes.stride, "{expr}");

@@ -8,10 +8,7 @@ use whipcrack_core::plan::{Attention, Role};
 use super::{Job, THREADS, largest_part};
 use crate::body::literal;
 use crate::source::{Source, skeleton};
-use crate::{Binding, Grid, Launch, hooks};
-
-/// Positions in a split of decode attention. It fixes the order of sums, so it is a constant.
-const SPLIT: usize = PAGE;
+use crate::{Binding, Grid, Launch, hooks, knob};
 
 /// The sizes of an attention step.
 #[derive(Clone, Copy)]
@@ -32,7 +29,7 @@ impl Heads {
 }
 
 impl<'p> Job<'p> {
-    pub(super) fn attention(&self, attention: &Attention) -> Vec<Launch> {
+    pub(super) fn attention(&self, attention: &Attention) -> Launch {
         let [queries, keys, pages] =
             [attention.queries, attention.keys, attention.pages].map(|id| self.plan[id].width);
         let heads = Heads {
@@ -43,43 +40,56 @@ impl<'p> Job<'p> {
             window: attention.window,
         };
         match (self.plan.role, self.target.matrix_side) {
-            (Role::Decode, _) => vec![self.splits(attention, heads), self.merge(attention, heads)],
-            (Role::Prompt, Some(side)) => vec![self.flash(attention, heads, side)],
-            (Role::Prompt, None) => vec![self.whole(attention, heads)],
+            (Role::Decode, _) => self.splits(attention, heads),
+            (Role::Prompt, Some(side)) => self.flash(attention, heads, side),
+            (Role::Prompt, None) => self.tiles(attention, heads),
         }
     }
 
     fn splits(&self, attention: &Attention, heads: Heads) -> Launch {
-        let queries = largest_part(heads.group, 1, most_queries(heads));
-        let busy = (4 * self.target.processors).div_ceil(heads.kv_heads * heads.group / queries);
-        let lanes = busy.min(split_count(heads));
-        let mut source = self.tiles(attention, heads, queries, lanes);
-        workspace(&mut source, heads);
-        let grid = Grid {
-            x: lanes,
-            items_per_row: heads.group,
-            items_per_group: queries,
-            z: heads.kv_heads,
-        };
-        Launch { workspace: self.workspace_bytes(heads), ..source.launch("attention-splits", grid) }
+        // A split's length fixes the order of sums, so it depends on the heads alone: a thread must
+        // have registers for its share of the keys.
+        let split = knob("SPLIT", if heads.size <= 256 { 128 } else { 64 }).min(if heads.size <= 256 { 999 } else { 64 });
+        let threads = knob("ATHREADS", THREADS);
+        // A slice must not split the units that an epilogue may round.
+        let step = if heads.size.is_multiple_of(UNIT) { UNIT } else { 16 };
+        let slice = largest_part(heads.size, step, knob("SLICE", 128));
+        let query_bytes = 16 * threads + 4 * split + 16;
+        let queries = largest_part(heads.group, 1, (self.target.shared_bytes / query_bytes).min(knob("QUERIES", 8)));
+        let tasks = heads.width() / slice / queries;
+        let all = (heads.pages * PAGE).div_ceil(split);
+        let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(split) + 1));
+        let lanes = (knob("LANES", 4) * self.target.processors / tasks / self.capacity()).clamp(1, splits);
+
+        let mut source = self.with_cache(attention, heads, threads, ["vec4<u32>", "vec2<u32>"]);
+        source.constants(&[
+            ("QUERIES", queries),
+            ("SLICE", slice),
+            ("SPLIT", split),
+            ("SPLITS", splits),
+            ("LANES", lanes),
+        ]);
+        source.bind("workspace", Binding::Workspace, "vec4<f32>");
+        source.bind("counters", Binding::Counters, "atomic<u32>");
+        hooks::epilogues(&mut source, &[&attention.stores], 4);
+        source.include(skeleton!("quantize"));
+        source.include(skeleton!("attention_splits"));
+        Launch {
+            workspace: self.capacity() * tasks * splits * queries * (4 * slice + 16),
+            counters: self.capacity() * tasks,
+            ..source.launch("attention-splits", Grid { z: tasks, ..Grid::by_rows(lanes, 1) })
+        }
     }
 
-    fn merge(&self, attention: &Attention, heads: Heads) -> Launch {
-        let mut source = self.with_heads(attention, heads, THREADS);
-        workspace(&mut source, heads);
-        hooks::column_epilogues(&mut source, &[&attention.stores], 1);
-        source.include(skeleton!("attention_merge"));
-        let launch =
-            source.launch("attention-merge", Grid::by_rows(heads.width().div_ceil(UNIT), 1));
-        Launch { workspace: self.workspace_bytes(heads), ..launch }
-    }
-
-    fn whole(&self, attention: &Attention, heads: Heads) -> Launch {
-        let queries = most_queries(heads);
-        let mut source = self.tiles(attention, heads, queries, 1);
-        source.constants(&[("SPLIT", heads.pages * PAGE)]);
+    /// A workgroup takes as many queries as fit in 16 KiB of shared memory.
+    fn tiles(&self, attention: &Attention, heads: Heads) -> Launch {
+        let queries = (4096 / heads.size).min(16);
+        let mut source = self.with_cache(attention, heads, THREADS, ["vec4<u32>"; 2]);
+        let left_for_values = self.target.shared_bytes - queries * (heads.size + PAGE + 1) * 4;
+        let slice = largest_part(heads.size, 16, (left_for_values / (PAGE * 2)).min(128));
+        source.constants(&[("QUERIES", queries), ("SLICE", slice)]);
         hooks::epilogues(&mut source, &[&attention.stores], 2);
-        source.include(skeleton!("attention_whole"));
+        source.include(skeleton!("attention_tiles"));
         let grid =
             Grid { x: 1, items_per_row: heads.group, items_per_group: queries, z: heads.kv_heads };
         source.launch("attention", grid)
@@ -88,7 +98,7 @@ impl<'p> Job<'p> {
     fn flash(&self, attention: &Attention, heads: Heads, side: usize) -> Launch {
         let (subgroups, slice) = (4, largest_part(heads.size, 16, 128));
         let mut source =
-            self.with_cache(attention, heads, subgroups * self.target.subgroup, "vec4<f16>");
+            self.with_cache(attention, heads, subgroups * self.target.subgroup, ["vec4<f16>"; 2]);
         source.matrices(side);
         source.constants(&[("SLICE", slice)]);
         hooks::quad_epilogues(&mut source, &[&attention.stores], &[heads.width()]);
@@ -102,30 +112,23 @@ impl<'p> Job<'p> {
         source.launch("attention-flash", grid)
     }
 
-    fn tiles(
-        &self,
-        attention: &Attention,
-        heads: Heads,
-        queries: usize,
-        lanes: usize,
-    ) -> Source<'p> {
-        let mut source = self.with_cache(attention, heads, THREADS, "vec4<u32>");
-        let left_for_values = self.target.shared_bytes - queries * (heads.size + PAGE + 1) * 4;
-        let slice = largest_part(heads.size, 16, (left_for_values / (PAGE * 2)).min(128));
-        source.constants(&[("QUERIES", queries), ("SLICE", slice), ("LANES", lanes)]);
-        source.constant("DECODING", "bool", self.plan.role == Role::Decode);
-        source.include(skeleton!("attention_tiles"));
-        source
-    }
-
     fn with_cache(
         &self,
         attention: &Attention,
         heads: Heads,
         threads: usize,
-        halves: &str,
+        halves: [&str; 2],
     ) -> Source<'p> {
-        let mut source = self.with_heads(attention, heads, threads);
+        let mut source = self.source(threads);
+        source.constants(&[
+            ("PAGE", PAGE),
+            ("HEAD", heads.size),
+            ("KV_HEADS", heads.kv_heads),
+            ("GROUP", heads.group),
+            ("WINDOW", heads.window.unwrap_or(0)),
+        ]);
+        hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
+        source.include(skeleton!("heads"));
         // Scores are kept as logarithms to base two.
         source.constant(
             "SCALE",
@@ -135,7 +138,7 @@ impl<'p> Job<'p> {
         source.constants(&[("TABLE", heads.pages)]);
         source.bind("queries", Binding::Buffer(attention.queries), "vec4<f32>");
         source.constants(&[("CODED_BYTES", Element::Q8_0.size_of(heads.kv_heads * heads.size))]);
-        for (name, cache) in [("key", attention.keys), ("value", attention.values)] {
+        for (name, cache, halves) in [("key", attention.keys, halves[0]), ("value", attention.values, halves[1])] {
             let coded = self.plan[cache].element == Element::Q8_0;
             source.constant(&format!("{}S_CODED", name.to_uppercase()), "bool", coded);
             for (view, element) in [("s", halves), ("_codes", "vec2<u32>"), ("_scales", "u32")] {
@@ -147,42 +150,4 @@ impl<'p> Job<'p> {
         hooks::value(&mut source, "sequence(row: u32) -> u32", &attention.sequence);
         source
     }
-
-    fn with_heads(&self, attention: &Attention, heads: Heads, threads: usize) -> Source<'p> {
-        let mut source = self.source(threads);
-        source.constants(&[
-            ("PAGE", PAGE),
-            ("HEAD", heads.size),
-            ("KV_HEADS", heads.kv_heads),
-            ("GROUP", heads.group),
-            ("WINDOW", heads.window.unwrap_or(0)),
-        ]);
-        hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
-        source.include(skeleton!("heads"));
-        source
-    }
-
-    fn workspace_bytes(&self, heads: Heads) -> usize {
-        self.capacity()
-            * split_count(heads)
-            * (heads.width() + 2 * heads.kv_heads * heads.group)
-            * 4
-    }
-}
-
-/// The most queries that a workgroup without matrices can take, in 16 KiB of shared memory.
-fn most_queries(heads: Heads) -> usize {
-    (4096 / heads.size).min(16)
-}
-
-/// The most splits that a row can see some of.
-fn split_count(heads: Heads) -> usize {
-    let all = (heads.pages * PAGE).div_ceil(SPLIT);
-    heads.window.map_or(all, |window| all.min((window - 1).div_ceil(SPLIT) + 1))
-}
-
-fn workspace(source: &mut Source, heads: Heads) {
-    source.constants(&[("SPLIT", SPLIT), ("SPLITS", split_count(heads))]);
-    source.bind("workspace", Binding::Workspace, "vec2<f32>");
-    source.include(skeleton!("attention_splits"));
 }

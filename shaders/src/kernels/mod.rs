@@ -22,7 +22,7 @@ pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
         Kernel::Rows(rows) => vec![job.rows(rows)],
         Kernel::Product(product) => vec![job.product(product)],
         Kernel::Gather(gather) => vec![job.gather(gather)],
-        Kernel::Attention(attention) => job.attention(attention),
+        Kernel::Attention(attention) => vec![job.attention(attention)],
         Kernel::ArgMax(argmax) => vec![job.argmax(argmax, false), job.argmax(argmax, true)],
         Kernel::Largest(largest) => vec![job.largest(largest, false), job.largest(largest, true)],
     }

@@ -7,7 +7,7 @@ use whipcrack_core::plan::{Product, Role, Segment, Store};
 use super::{Job, THREADS};
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
-use crate::{Binding, Grid, Launch, hooks};
+use crate::{Binding, Grid, Launch, hooks, knob};
 
 /// The most rows for which a matrix-vector workgroup reads its weights once.
 const MOST_BATCH: usize = 8;
@@ -23,20 +23,21 @@ impl Job<'_> {
 
     /// The columns of a workgroup fix the order of its sums, so they must not follow the batch.
     fn mmvq(&self, product: &Product) -> Launch {
-        let mut source = self.source(THREADS);
+        let threads = knob("THREADS", THREADS);
+        let mut source = self.source(threads);
         let parts = Parts::of(product, &mut source);
         let quantizes =
             parts.epilogues.iter().any(|stores| hooks::quantizing(&source, stores).is_some());
         let fills_device =
             |&columns: &usize| parts.blocks(|_| columns) >= 3 * self.target.processors;
         let columns =
-            if quantizes { UNIT } else { [32, 16].into_iter().find(fills_device).unwrap_or(8) };
+            if quantizes { UNIT } else { knob("COLUMNS", [32, 16].into_iter().find(fills_device).unwrap_or(8)) };
         let operands =
             product.segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
         let batch = self.capacity().min(MOST_BATCH);
         let floats = self.plan[product.input].element == Element::F32;
-        let depth = if floats || batch > 2 { 1 } else { 2 / operands };
-        let depth = depth.min(parts.units.div_ceil(THREADS / columns));
+        let depth = if floats || batch > 2 { 1 } else { (knob("DEPTH", 2) / operands).max(1) };
+        let depth = depth.min(parts.units.div_ceil(threads / columns));
         source.constants(&[
             ("COLUMNS", columns),
             ("OPERANDS", operands),
@@ -48,7 +49,7 @@ impl Job<'_> {
         if let Some(prologue) = &product.prologue {
             let bytes = self.plan[product.input].element.size_of(prologue.width);
             source.alias("Input", format!("array<{piece}, {}>", bytes / 16));
-            hooks::row_loop(&mut source, prologue, prologue.width, THREADS, true);
+            hooks::row_loop(&mut source, prologue, prologue.width, threads, true);
             source.include(skeleton!("prologue"));
         } else {
             source.bind("input", Binding::Buffer(product.input), piece);
@@ -69,7 +70,10 @@ impl Job<'_> {
     }
 
     fn mmq_matrix(&self, product: &Product, side: usize) -> Launch {
-        let tile = self.matrix_tile(product, side);
+        let tile = match knob("MMQ", 0) {
+            n if n > 0 && self.capacity() > 64 => Tile { down: n / 10000, across: n / 100 % 100, subgroups: [n / 10 % 10, n % 10] },
+            _ => self.matrix_tile(product, side),
+        };
         let (tokens, lines) = (tile.down * side, tile.across * side);
         let mut source = self.source(tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup);
         let parts = Parts::of(product, &mut source);
@@ -77,7 +81,7 @@ impl Job<'_> {
         let fits = |depth: usize| {
             (tokens + lines) * (depth * UNIT + 8) * 2 + staging <= self.target.shared_bytes
         };
-        let depth = if parts.units.is_multiple_of(2) && fits(2) { 2 } else { 1 };
+        let depth = if parts.units.is_multiple_of(2) && fits(2) { knob("MMQDEPTH", 2) } else { 1 };
         source.matrices(side);
         source.constants(&[
             ("TOKENS", tokens),
