@@ -13,8 +13,14 @@ mod support;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let trials =
-        [conformance::trials, kernels::trials, ptx::trials, models::trials, commands::trials, chat::trials];
+    let trials = [
+        conformance::trials,
+        kernels::trials,
+        ptx::trials,
+        models::trials,
+        commands::trials,
+        chat::trials,
+    ];
     let trials = trials.into_iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()
 }

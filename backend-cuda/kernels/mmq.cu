@@ -156,5 +156,5 @@ struct Mmq : Strips {
 };
 
 SKELETON void mmq(Frame *frame, u32 rows, const u8 *input, u32 segment, u32 block) {
-    Mmq{{frame, rows, segment, block, THREADS / WARP, warp()}, input}.run();
+    Mmq{{frame, rows, segment, block}, input}.run();
 }

@@ -90,9 +90,12 @@ INLINE Halves two_bytes(u32 word, u32 n) {
     return as<Halves>(pick_bytes(word ^ 0x80808080, 0x64, n ? 0x4342 : 0x4140)) - Halves(1152);
 }
 
+// LLVM merges no loads across inline assembly, so this is its own name for the instruction.
+extern "C" __attribute__((device)) int dot_four(u32 a, u32 b, int sum) asm("llvm.nvvm.idp4a.s.s");
+
 // Adds the products of 16 pairs of signed bytes.
 INLINE int dot_bytes(Words a, Words b, int sum) {
-    UNROLL for (u32 i = 0; i < 4; i++) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a[i]), "r"(b[i]));
+    UNROLL for (u32 i = 0; i < 4; i++) sum = dot_four(a[i], b[i], sum);
     return sum;
 }
 

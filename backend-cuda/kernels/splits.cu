@@ -69,10 +69,8 @@ struct Warp {
 
         Floats products[2] = {};
         UNROLL for (u32 c = 0; c < ceil_div(HEAD, 32); c++) {
-            // There are no registers for all of a wide head's loads at once.
-            if (c > 0 && c % 8 == 0) asm volatile("membar.cta;" ::: "memory");
             UNROLL for (u32 n = 0; n < 2; n++) {
-                const Words key = load(keys, 8 * n + g, min(32 * c + 8 * t, HEAD - 8)), query = queries[c];
+                const Words key = load(keys, 8 * n + g, min(32 * c + 8 * t, HEAD - 8)), query = queries[c * WARP + lane()];
                 products[n] = mma_halves(Words{query.x, 0, query.y, 0}, key.x, key.y, products[n]);
                 products[n] = mma_halves(Words{query.z, 0, query.w, 0}, key.z, key.w, products[n]);
             }
@@ -134,15 +132,19 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
         if (ARCH >= 90 && is_seen(start)) ask_for(keys), ask_for(values);
         await_inputs();
     }
-    Words queries[MOST_HEAD / 32];
-    UNROLL for (u32 c = 0; c < ceil_div(HEAD, 32); c++) {
-        const u32 dimension = 32 * c + lane() % 4 * 8;
+    if (block_x() >= splits) return;
+
+    // Every warp wants the same queries, in the same lanes.
+    Words *queries = (Words *)Record::in(shared_memory, WARPS).start;
+    UNROLL for (u32 i = 0; i < ceil_div(HEAD, 32 * WARPS); i++) {
+        const u32 c = i * WARPS + warp(), dimension = 32 * c + lane() % 4 * 8;
         const Floats *eight = (const Floats *)(all_queries + (row * width() + (first_head + lane() / 4) * HEAD + dimension));
         Floats a = 0, b = 0;
         if (lane() / 4 < QUERIES && dimension < HEAD) a = eight[0], b = eight[1];
-        queries[c] = Words{saturated_halves(a.x, a.y), saturated_halves(a.z, a.w), saturated_halves(b.x, b.y), saturated_halves(b.z, b.w)};
+        if (32 * c < HEAD)
+            queries[c * WARP + lane()] = Words{saturated_halves(a.x, a.y), saturated_halves(a.z, a.w), saturated_halves(b.x, b.y), saturated_halves(b.z, b.w)};
     }
-    if (block_x() >= splits) return;
+    __syncthreads();
 
     const u32 task = row * (width() / SLICE / QUERIES) + block_z();
     void *records = Record::in(workspace, u64(task) * SPLITS).start;

@@ -7,11 +7,13 @@
 #pragma once
 #include "weights.cuh"
 
-CONSTANT TOKENS, STRIPS, DEPTH;
+// The block's last LOADERS warps bring the weights in.
+CONSTANT TOKENS, STRIPS, DEPTH, LOADERS;
 
 constexpr u32 STRIP = 32, MOST_LOADS = 4;
 
 INLINE u32 lines() { return STRIPS * STRIP; }
+INLINE u32 loader() { return (warp() - (THREADS / WARP - LOADERS)) % LOADERS; }
 INLINE u32 shuffled() { return lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2; }
 
 // A unit of weights as halves.
@@ -34,8 +36,6 @@ INLINE void to_halves(u32 matrix, const Packed *packed, Words *out) {
 struct Strips {
     Frame *frame;
     u32 rows, segment, block;
-    // The warps that bring weights in, and this one's number among them.
-    u32 loaders, loader;
 
     DEVICE bool paired() const { return segment_operands(segment) == 2; }
     DEVICE u32 matrix(u32 strip) const { return 2 * segment + (paired() ? strip % 2 : 0); }
@@ -43,9 +43,9 @@ struct Strips {
 
     // Calls `visit(load, matrix, strip, unit)` for each strip of a unit that this warp brings in.
     template <class Visit> DEVICE void each_load(Visit visit) const {
-        UNROLL for (u32 i = 0; i < ceil_div(STRIPS * DEPTH, loaders); i++) {
-            const u32 item = i * loaders + loader, strip = item % STRIPS, unit = item / STRIPS;
-            if (STRIPS * DEPTH % loaders != 0 && unit >= DEPTH) continue;
+        UNROLL for (u32 i = 0; i < ceil_div(STRIPS * DEPTH, LOADERS); i++) {
+            const u32 item = i * LOADERS + loader(), strip = item % STRIPS, unit = item / STRIPS;
+            if (STRIPS * DEPTH % LOADERS != 0 && unit >= DEPTH) continue;
             // Hooks want a constant for the matrix.
             if (paired() && strip % 2) visit(i, matrix(1), strip, unit);
             else visit(i, matrix(0), strip, unit);

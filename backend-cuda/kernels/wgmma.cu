@@ -9,7 +9,7 @@
 // change places from row to row so that a column of them spreads over the banks.
 #include "strips.cuh"
 
-CONSTANT AHEAD;
+CONSTANT AHEAD, FENCE;
 
 constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_AHEAD = 4, MOST_STRIPS = 8;
 
@@ -46,6 +46,7 @@ INLINE void multiply(const Strips &strips) {
     await_inputs();
     ROLLED for (u32 stage = 0; stage < stages(); stage++) {
         meet();
+        if (FENCE == 1) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         asm volatile("wgmma.fence.sync.aligned;");
         UNROLL for (u32 k = 0; k < 2 * DEPTH; k++) {
             const u64 rows = descriptor(input_panel(stage, k / 4) + warp() / 4 * 64 * ROW) + k % 4 * 2;
@@ -69,7 +70,7 @@ INLINE void multiply(const Strips &strips) {
 INLINE void feed(const Strips &strips, const u8 *input) {
     Packed packed[MOST_AHEAD][MOST_LOADS];
     auto copy_input = [&](u32 stage) LAMBDA {
-        const u32 pieces = 4 * DEPTH, threads = strips.loaders * WARP, own = strips.loader * WARP + lane();
+        const u32 pieces = 4 * DEPTH, threads = LOADERS * WARP, own = loader() * WARP + lane();
         const u32 piece = own % pieces, offset = 16 * min(stage * pieces + piece, 4 * UNITS - 1);
         UNROLL for (u32 i = 0; i < ceil_div(TOKENS * pieces, threads); i++) {
             const u32 token = i * (threads / pieces) + own / pieces, row = min(block_y() * TOKENS + token, strips.rows - 1);
@@ -85,7 +86,7 @@ INLINE void feed(const Strips &strips, const u8 *input) {
             UNROLL for (u32 j = 0; j < 4; j++)
                 at<Words>(weight_panel(stage, unit / 2), swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) = exists ? pieces[j] : 0;
         });
-        strips.fetch_weights((stage + AHEAD) * DEPTH, held);
+        if (FENCE == 1) strips.fetch_weights((stage + AHEAD) * DEPTH, held);
     };
 
     UNROLL for (u32 i = 0; i < AHEAD; i++) strips.fetch_weights(i * DEPTH, packed[i]);
@@ -95,7 +96,9 @@ INLINE void feed(const Strips &strips, const u8 *input) {
     ROLLED for (u32 first = 0; first < stages(); first += AHEAD) {
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             pass_weights_on(first + i, packed[i]);
-            asm volatile("cp.async.wait_group 1;\n\tfence.proxy.async.shared::cta;" ::: "memory");
+            asm volatile("cp.async.wait_group 1;" ::: "memory");
+            if (FENCE == 0) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            if (FENCE == 0) strips.fetch_weights((first + i + AHEAD) * DEPTH, packed[i]);
             meet();
             copy_input(first + i + 2);
         }
@@ -104,8 +107,7 @@ INLINE void feed(const Strips &strips, const u8 *input) {
 }
 
 SKELETON void wgmma(Frame *frame, u32 rows, const u8 *input, u32 segment, u32 block) {
-    const u32 loaders = THREADS / WARP - multipliers();
-    const Strips strips = {frame, rows, segment, block, loaders, (warp() - multipliers()) % loaders};
+    const Strips strips = {frame, rows, segment, block};
     // By way of a shuffle, the assembler can see that a whole warp takes one side.
     if (__nvvm_shfl_sync_idx_i32(~0u, warp(), 0, 31) < int(multipliers())) multiply(strips);
     else feed(strips, input);

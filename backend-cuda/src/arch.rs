@@ -22,9 +22,12 @@ const KNOWN: [(u32, usize, usize); 6] =
 impl Arch {
     pub fn named(wanted: u32) -> Result<Self, Error> {
         match KNOWN.into_iter().find(|&(capability, ..)| capability == wanted) {
-            Some((capability, processors, kib)) => {
-                Ok(Self { capability, warpgroups: capability == 90, processors, shared_bytes: kib << 10 })
-            }
+            Some((capability, processors, kib)) => Ok(Self {
+                capability,
+                warpgroups: capability == 90,
+                processors,
+                shared_bytes: kib << 10,
+            }),
             None => {
                 let names = KNOWN.map(|(capability, ..)| format!("sm_{capability}")).join(", ");
                 Err(Error::Unavailable(format!(

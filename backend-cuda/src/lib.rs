@@ -21,8 +21,10 @@ use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, Ki
 use whipcrack_core::plan::{Memory, Plan};
 
 /// Kernel paths that can be switched off, with what each is.
-pub const SWITCHES: &[(&str, &str)] =
-    &[(DEPENDENT_LAUNCH, "start a kernel's loads while the one before it still runs (sm_90)"), (WARPGROUPS, "multiply prompts in halves on warpgroup tensor cores (sm_90)")];
+pub const SWITCHES: &[(&str, &str)] = &[
+    (DEPENDENT_LAUNCH, "start a kernel's loads while the one before it still runs (sm_90)"),
+    (WARPGROUPS, "multiply prompts in halves on warpgroup tensor cores (sm_90)"),
+];
 
 const DEPENDENT_LAUNCH: &str = "dependent-launch";
 const WARPGROUPS: &str = "warpgroups";
@@ -111,7 +113,10 @@ impl Options {
 
 fn choose(card: &Card, options: &Options) -> Result<Arch, Error> {
     let arch = arch_of(card, options)?;
-    Ok(Arch { warpgroups: arch.warpgroups && card.capability == 90 && options.allow(WARPGROUPS), ..arch })
+    Ok(Arch {
+        warpgroups: arch.warpgroups && card.capability == 90 && options.allow(WARPGROUPS),
+        ..arch
+    })
 }
 
 fn arch_of(card: &Card, options: &Options) -> Result<Arch, Error> {

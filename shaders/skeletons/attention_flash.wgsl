@@ -21,13 +21,8 @@ const WEIGHT_STRIDE: u32 = KEYS / 4u + 2u;
 const LOADS: u32 = (KEYS * SLICE / 8u + THREADS - 1u) / THREADS;
 const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
 
-// Eight elements on their way from a cache, in the field that suits its type.
-struct Eight {
-    halves: array<vec4<f16>, 2>,
-    codes: vec3<u32>,
-}
-
-alias Eights = array<Eight, LOADS>;
+// Eight elements each, on their way from a cache: halves, or else codes and their scale.
+alias Eights = array<vec4<u32>, LOADS>;
 
 // Keys, then values; at the start, queries.
 var<workgroup> tiles: array<vec4<f16>, 2u * KEYS * STRIDE>;
@@ -35,7 +30,6 @@ var<workgroup> staging: array<vec4<f32>, QUERIES * SCORE_STRIDE>;
 var<workgroup> weights: array<vec4<f16>, QUERIES * WEIGHT_STRIDE>;
 
 var<private> own_queries: array<Left, SLICES * FRAGMENTS>;
-var<private> sums: array<Sums, FRAGMENTS>;
 var<private> reference: f32;
 var<private> weight: f32;
 
@@ -66,6 +60,7 @@ fn kernel() {
     var next_keys: Eights = fetch_tile(false, page, start, needed, 0u);
     var next_values: Eights = fetch_tile(true, page, start, needed, group_id.z);
     load_queries();
+    var sums: array<Sums, FRAGMENTS>;
 
     for (var first: u32 = start; first <= last; first += KEYS) {
         let next: u32 = min(first + KEYS, last / KEYS * KEYS);
@@ -94,7 +89,11 @@ fn kernel() {
             coopStoreT(scores[j], &staging[first_of_subgroup() * SCORE_STRIDE + j * SIDE / 4u], SCORE_STRIDE);
         }
         subgroupBarrier();
-        softmax(first, own_last);
+        let factor: f32 = softmax(first, own_last);
+        // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
+        if subgroupAny(factor != 1.0) {
+            for (var i: u32 = 0u; i < FRAGMENTS; i++) { sums[i] = rescaled(sums[i], factor); }
+        }
         subgroupBarrier();
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
             let shares: Left = coopLoadT<Left>(&weights[first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u], WEIGHT_STRIDE);
@@ -105,7 +104,8 @@ fn kernel() {
         }
         page = next_page;
     }
-    finish_queries();
+    let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) { finish_fragment(i, sums[i], factor); }
 }
 
 fn load_queries() {
@@ -132,13 +132,12 @@ fn fetch_tile(of_values: bool, page: u32, first: u32, needed: vec2<u32>, slice: 
         let item: u32 = min(i * THREADS + thread, KEYS * SLICE / 8u - 1u);
         let cell: u32 = cell_at(page, clamp(first + item / (SLICE / 8u), needed.x, needed.y));
         let eight: u32 = (group_id.x * HEAD + slice * SLICE) / 8u + item % (SLICE / 8u);
-        let at: u32 = (cell * (CELL / 8u) + eight) * 2u;
         if is_coded(of_values) {
-            eights[i].codes = fetch_codes(of_values, cell, eight);
+            eights[i] = vec4(fetch_codes(of_values, cell, eight), 0u);
         } else if of_values {
-            eights[i].halves = array(values[at], values[at + 1u]);
+            eights[i] = values[cell * (CELL / 8u) + eight];
         } else {
-            eights[i].halves = array(keys[at], keys[at + 1u]);
+            eights[i] = keys[cell * (CELL / 8u) + eight];
         }
     }
     return eights;
@@ -149,9 +148,9 @@ fn store_tile(of_values: bool, eights: Eights) {
         let item: u32 = i * THREADS + thread;
         if item >= KEYS * SLICE / 8u { continue; }
         let at: u32 = (select(0u, KEYS, of_values) + item / (SLICE / 8u)) * STRIDE + item % (SLICE / 8u) * 2u;
-        var halves: array<vec4<f16>, 2> = eights[i].halves;
+        var halves: array<vec4<f16>, 2> = array(four_halves(eights[i].xy), four_halves(eights[i].zw));
         if is_coded(of_values) {
-            let floats: array<vec4<f32>, 2> = decode_for_halves(eights[i].codes);
+            let floats: array<vec4<f32>, 2> = decode_for_halves(eights[i].xyz);
             halves = array(vec4<f16>(floats[0]), vec4<f16>(floats[1]));
         }
         tiles[at] = halves[0];
@@ -159,7 +158,8 @@ fn store_tile(of_values: bool, eights: Eights) {
     }
 }
 
-fn softmax(first: u32, last: u32) {
+// Leaves a tile's weights, and returns the factor for the sums so far.
+fn softmax(first: u32, last: u32) -> f32 {
     const QUADS: u32 = KEYS / 4u / QUERY_LANES;
     let quad: u32 = thread % QUERY_LANES * QUADS;
     let start: u32 = window_start(last);
@@ -174,50 +174,41 @@ fn softmax(first: u32, last: u32) {
     }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), QUERY_LANES);
     if first <= start { reference = max(top, UNSEEN); }
-    // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
     let behind: bool = top > reference + LAG;
-    if subgroupAny(behind) {
-        rescale(select(1.0, exp2(reference - top), behind));
-        reference = select(reference, top, behind);
-    }
+    let factor: f32 = select(1.0, exp2(reference - top), behind);
+    reference = select(reference, top, behind);
     var shares: vec4<f32>;
     for (var i: u32 = 0u; i < QUADS; i++) {
         let share: vec4<f32> = exp2(scores[i] - reference);
         weights[own_index() * WEIGHT_STRIDE + quad + i] = vec4<f16>(share);
         shares += share;
     }
-    weight += total(shares);
+    weight = fma(weight, factor, total(shares));
+    return factor;
 }
 
 const OWN_QUADS: u32 = SIDE / 4u / QUERY_LANES;
 
 // Shows a fragment of the sums to the lanes, and returns where this lane's part of it starts.
-fn stage(fragment: u32) -> u32 {
+fn stage(sums: Sums) -> u32 {
     subgroupBarrier();
-    coopStoreT(sums[fragment], &staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
+    coopStoreT(sums, &staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
     subgroupBarrier();
     return own_index() * SCORE_STRIDE + thread % QUERY_LANES * OWN_QUADS;
 }
 
-fn rescale(factor: f32) {
-    weight *= factor;
-    for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-        let at: u32 = stage(i);
-        for (var j: u32 = 0u; j < OWN_QUADS; j++) { staging[at + j] *= factor; }
-        subgroupBarrier();
-        sums[i] = coopLoadT<Sums>(&staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
-    }
+fn rescaled(sums: Sums, factor: f32) -> Sums {
+    let at: u32 = stage(sums);
+    for (var j: u32 = 0u; j < OWN_QUADS; j++) { staging[at + j] *= factor; }
+    subgroupBarrier();
+    return coopLoadT<Sums>(&staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
 }
 
-fn finish_queries() {
-    let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
+fn finish_fragment(fragment: u32, sums: Sums, factor: f32) {
     let query: u32 = query_at(own_index());
-    let start: u32 = head_start(group_id.x, query) + group_id.z * SLICE + thread % QUERY_LANES * OWN_QUADS * 4u;
-    for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-        let at: u32 = stage(i);
-        if query != unclamped_query(own_index()) { continue; }
-        for (var j: u32 = 0u; j < OWN_QUADS; j++) {
-            finish(0u, query / GROUP, start + i * SIDE + j * 4u, staging[at + j] * factor, vec4(0.0));
-        }
+    let start: u32 = head_start(group_id.x, query) + group_id.z * SLICE + fragment * SIDE + thread % QUERY_LANES * OWN_QUADS * 4u;
+    let at: u32 = stage(sums);
+    for (var j: u32 = 0u; j < OWN_QUADS; j++) {
+        if query == unclamped_query(own_index()) { finish(0u, query / GROUP, start + j * 4u, staging[at + j] * factor, vec4(0.0)); }
     }
 }

@@ -6,8 +6,7 @@
 // thread sums four dimensions over a run of values. A lone split goes straight to the epilogue.
 // Several go to the workspace, and the last workgroup to finish merges them, in order.
 
-const KEY_LANES: u32 = min(THREADS * 4u / SPLIT, SUBGROUP);
-const KEY_RUNS: u32 = SPLIT / 4u * KEY_LANES / THREADS;
+const KEY_LANES: u32 = THREADS * 4u / SPLIT;
 const KEY_LOADS: u32 = (HEAD / 8u + KEY_LANES - 1u) / KEY_LANES;
 const SOFTMAX_LANES: u32 = min(SPLIT / 4u, SUBGROUP);
 const VALUE_LANES: u32 = select(32u, 16u, SLICE <= 64u);
@@ -15,7 +14,7 @@ const VALUE_RUN: u32 = SPLIT * VALUE_LANES / THREADS;
 // An item is four dimensions of one query's sums. A record is all items, then each query's softmax.
 const ITEMS: u32 = QUERIES * SLICE / 4u;
 const RECORD: u32 = ITEMS + QUERIES;
-const_assert KEY_RUNS >= 1u && VALUE_RUN >= 4u && ITEMS <= THREADS && QUERIES * SOFTMAX_LANES <= THREADS;
+const_assert KEY_LANES <= SUBGROUP && VALUE_RUN >= 4u && ITEMS <= THREADS && QUERIES * SOFTMAX_LANES <= THREADS;
 
 // Queries while keys are scored; then each run of values' items; at the end, the results.
 var<workgroup> tile: array<vec4<f32>, max(QUERIES * HEAD / 4u, ITEMS * THREADS / VALUE_LANES)>;
@@ -67,7 +66,7 @@ fn kernel() {
         storageBarrier();
         if thread == 0u { arrived = atomicAdd(&counters[task], 1u) + 1u; }
         storageBarrier();
-        if arrived != min(splits, LANES) { return; }
+        if subgroupMax(arrived) != min(splits, LANES) { return; }
         if thread == 0u { atomicStore(&counters[task], 0u); }
         part = merge(task * SPLITS, splits);
     }
@@ -89,16 +88,14 @@ fn attend(first: u32) -> Part {
         own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, QUERIES * HEAD / 4u - 1u)];
     }
     let start: u32 = first_head() / GROUP * HEAD;
-    let first_key: u32 = first + thread / KEY_LANES * KEY_RUNS * 4u;
+    let first_key: u32 = first + thread / KEY_LANES * 4u;
     let first_value: u32 = first + thread / VALUE_LANES * VALUE_RUN;
     let own_pages: vec2<u32> = vec2(page_of(first_key), page_of(first_value));
 
-    var own_keys: array<array<Keys, KEY_LOADS>, KEY_RUNS>;
-    for (var run: u32 = 0u; run < KEY_RUNS; run++) {
-        for (var i: u32 = 0u; i < KEY_LOADS; i++) {
-            let eight: u32 = start / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
-            for (var k: u32 = 0u; k < 4u; k++) { own_keys[run][i][k] = fetch_key(cell_of(own_pages.x, first_key + 4u * run + k), eight); }
-        }
+    var own_keys: array<Keys, KEY_LOADS>;
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) {
+        let eight: u32 = start / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
+        for (var k: u32 = 0u; k < 4u; k++) { own_keys[i][k] = fetch_key(cell_of(own_pages.x, first_key + k), eight); }
     }
     var own_values: array<vec2<u32>, VALUE_RUN>;
     let four: u32 = (start + first_dimension()) / 4u + min(thread % VALUE_LANES, SLICE / 4u - 1u);
@@ -110,9 +107,9 @@ fn attend(first: u32) -> Part {
         if item < QUERIES * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
     }
     workgroupBarrier();
-    for (var run: u32 = 0u; run < KEY_RUNS; run++) { score(own_keys[run], thread / KEY_LANES * KEY_RUNS + run); }
+    score(own_keys, thread / KEY_LANES);
     workgroupBarrier();
-    if thread / SOFTMAX_LANES < QUERIES { softmax(thread / SOFTMAX_LANES, first); }
+    softmax(thread / SOFTMAX_LANES, first);
     workgroupBarrier();
     sum_values(own_values);
     workgroupBarrier();
@@ -177,18 +174,18 @@ fn softmax(query: u32, first: u32) {
     for (var i: u32 = 0u; i < EACH; i++) {
         // A position before the window wraps round to a large offset.
         let offsets: vec4<u32> = first + (run + i) * 4u - seen.x + vec4(0u, 1u, 2u, 3u);
-        scores[i] = select(vec4(LOWEST), weights[query * (SPLIT / 4u) + run + i], offsets <= vec4(seen.y - seen.x));
+        if query < QUERIES { scores[i] = select(vec4(LOWEST), weights[query * (SPLIT / 4u) + run + i], offsets <= vec4(seen.y - seen.x)); }
         tops = max(tops, scores[i]);
     }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), SOFTMAX_LANES);
     var shares: vec4<f32>;
     for (var i: u32 = 0u; i < EACH; i++) {
         let share: vec4<f32> = exp2(scores[i] - top);
-        weights[query * (SPLIT / 4u) + run + i] = share;
+        if query < QUERIES { weights[query * (SPLIT / 4u) + run + i] = share; }
         shares += share;
     }
     let weight: f32 = sum_lanes(total(shares), SOFTMAX_LANES);
-    if run == 0u { softmaxes[query] = vec2(top, weight); }
+    if query < QUERIES && run == 0u { softmaxes[query] = vec2(top, weight); }
 }
 
 fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>) {
@@ -245,10 +242,9 @@ fn finish_items(results: vec4<f32>) {
     }
     if !epilogue_quantizes(0u) { return; }
     workgroupBarrier();
-    if thread < ITEMS / 2u {
-        let low: vec4<f32> = tile[2u * thread];
-        let high: vec4<f32> = tile[2u * thread + 1u];
-        let piece: vec4<u32> = quantize(array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w));
-        if own_piece() < PIECES { epilogue_piece(0u, row, column_of(2u * thread) / UNIT * PIECES + own_piece(), piece); }
-    }
+    let item: u32 = 2u * thread % ITEMS;
+    let low: vec4<f32> = tile[item];
+    let high: vec4<f32> = tile[item + 1u];
+    let piece: vec4<u32> = quantize(array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w));
+    if thread < ITEMS / 2u && own_piece() < PIECES { epilogue_piece(0u, row, column_of(item) / UNIT * PIECES + own_piece(), piece); }
 }

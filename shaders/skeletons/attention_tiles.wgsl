@@ -74,7 +74,7 @@ fn attend(first: u32, cell: u32) {
     }
     store_values(value);
     workgroupBarrier();
-    if thread / SOFTMAX_LANES < QUERIES { softmax(thread / SOFTMAX_LANES, first); }
+    softmax(thread / SOFTMAX_LANES, first);
 
     for (var slice: u32 = 0u; slice < SLICES; slice++) {
         workgroupBarrier();
@@ -123,21 +123,21 @@ fn softmax(index: u32, first: u32) {
     var top: f32 = highest;
     for (var i: u32 = 0u; i < EACH; i++) {
         let visible: bool = window_start(last) <= first + key + i && first + key + i <= last;
-        scores[i] = select(LOWEST, weights[index * PAGE + key + i], visible);
+        if index < QUERIES { scores[i] = select(LOWEST, weights[index * PAGE + key + i], visible); }
         top = max(top, scores[i]);
     }
     top = max_lanes(top, SOFTMAX_LANES);
     var sum: f32 = 0.0;
     for (var i: u32 = 0u; i < EACH; i++) {
         let share: f32 = exp2(scores[i] - top);
-        weights[index * PAGE + key + i] = share;
+        if index < QUERIES { weights[index * PAGE + key + i] = share; }
         sum += share;
     }
     // A page that is all masked must change nothing, and exp2(0) need not be exactly one.
     let factor: f32 = select(exp2(highest - top), 1.0, highest == top);
     weight = fma(weight, factor, sum_lanes(sum, SOFTMAX_LANES));
     highest = top;
-    if key == 0u { factors[index] = factor; }
+    if index < QUERIES && key == 0u { factors[index] = factor; }
 }
 
 fn own_query(i: u32) -> u32 {

@@ -6,6 +6,9 @@
 //
 // Nothing is contracted or reordered behind a skeleton's back: it writes its own `fma`s, and sums
 // in trees that do not depend on the size of the batch.
+//
+// Subgroup operations stay out of branches that depend on the thread, even ones that a whole
+// subgroup takes: where NVIDIA's compiler cannot tell that, a shuffle costs it dozens of instructions.
 
 var<immediate> batch_rows: u32;
 var<private> thread: u32;
@@ -58,6 +61,15 @@ fn max_lanes(value: f32, lanes: u32) -> f32 {
 
 fn widen(a: u32, b: u32) -> vec4<f32> {
     return vec4(unpack2x16float(a), unpack2x16float(b));
+}
+
+// WGSL cannot say that a word is two halves. The finishing pass knows this way of asking.
+fn as_halves(word: u32) -> vec2<f16> {
+    return vec2<f16>(unpack2x16float(word));
+}
+
+fn four_halves(words: vec2<u32>) -> vec4<f16> {
+    return vec4(as_halves(words.x), as_halves(words.y));
 }
 
 fn total(v: vec4<f32>) -> f32 {

@@ -5,13 +5,11 @@ var<workgroup> unrounded: array<f32, QUANTIZED_ROWS * UNIT>;
 fn quantize_columns(segment: u32, first_row: u32, unit: u32, value: f32) {
     if thread < QUANTIZED_ROWS * UNIT { unrounded[thread] = value; }
     workgroupBarrier();
-    if thread < QUANTIZED_ROWS * 4u {
-        var values: array<f32, 8>;
-        for (var i: u32 = 0u; i < 8u; i++) { values[i] = unrounded[thread * 8u + i]; }
-        let piece: vec4<u32> = quantize(values);
-        let row: u32 = first_row + thread / 4u;
-        if own_piece() < PIECES && row < row_count() {
-            epilogue_piece(segment, row, unit * PIECES + own_piece(), piece);
-        }
+    var values: array<f32, 8>;
+    for (var i: u32 = 0u; i < 8u; i++) { values[i] = unrounded[thread % (QUANTIZED_ROWS * 4u) * 8u + i]; }
+    let piece: vec4<u32> = quantize(values);
+    let row: u32 = first_row + thread / 4u;
+    if thread < QUANTIZED_ROWS * 4u && own_piece() < PIECES && row < row_count() {
+        epilogue_piece(segment, row, unit * PIECES + own_piece(), piece);
     }
 }

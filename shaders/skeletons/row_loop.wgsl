@@ -52,12 +52,11 @@ fn finish_row_loop(row: u32, start: u32, end: u32) {
 
     for (var run: u32 = 0u; run < ROW_RUNS; run++) {
         let col: u32 = run_start(start, run);
-        if col < end {
-            let unrounded: array<f32, 8> = row_stores(0u, row, col, acc, run_inputs(row, start, end, run));
-            if row_quantizes(0u) {
-                let piece: vec4<u32> = quantize(unrounded);
-                if own_piece() < PIECES { row_piece(0u, row, col / UNIT * PIECES + own_piece(), piece); }
-            }
+        var unrounded: array<f32, 8>;
+        if col < end { unrounded = row_stores(0u, row, col, acc, run_inputs(row, start, end, run)); }
+        if row_quantizes(0u) {
+            let piece: vec4<u32> = quantize(unrounded);
+            if col < end && own_piece() < PIECES { row_piece(0u, row, col / UNIT * PIECES + own_piece(), piece); }
         }
     }
 }

@@ -17,6 +17,7 @@ const MOST_UNROLLED: u32 = 16;
 pub(crate) fn finish(words: &[u32], target: &Target) -> Vec<u32> {
     let mut module = dr::load_words(words).expect("naga writes well-formed SPIR-V");
     forbid_contraction(&mut module);
+    reinterpret_halves(&mut module);
     strip_layouts(&mut module);
     merge_array_types(&mut module);
     order_shared_memory(&mut module);
@@ -29,6 +30,24 @@ pub(crate) fn finish(words: &[u32], target: &Target) -> Vec<u32> {
         if target.unrolls { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL },
     );
     module.assemble()
+}
+
+/// Two halves that are unpacked from a word and narrowed again are just the word's bits.
+fn reinterpret_halves(module: &mut Module) {
+    let unpack = Operand::LiteralExtInstInteger(GlslStd450Op::UnpackHalf2x16 as u32);
+    let mut words: HashMap<Word, Operand> = HashMap::new();
+    for instruction in code(module) {
+        match (instruction.class.opcode, &instruction.operands[..]) {
+            (Op::ExtInst, [_, which, word]) if *which == unpack => {
+                words.extend(instruction.result_id.map(|id| (id, word.clone())));
+            }
+            (Op::FConvert, [Operand::IdRef(pair)]) if words.contains_key(pair) => {
+                let (ty, id) = (instruction.result_type, instruction.result_id);
+                *instruction = Instruction::new(Op::Bitcast, ty, id, vec![words[pair].clone()]);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Drivers otherwise fuse and reorder float arithmetic, and differently from kernel to kernel.

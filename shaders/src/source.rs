@@ -136,7 +136,14 @@ impl<'p> Source<'p> {
         let views: String = self.views.into_values().collect();
         let parts =
             [self.directives, &self.constants, &views, &self.skeletons.join("\n"), &self.hooks];
-        Launch { name, source: parts.join("\n"), bindings: self.bindings, grid, workspace: 0, counters: 0 }
+        Launch {
+            name,
+            source: parts.join("\n"),
+            bindings: self.bindings,
+            grid,
+            workspace: 0,
+            counters: 0,
+        }
     }
 }
 

@@ -24,8 +24,17 @@ pub(crate) fn floats(source: &mut Source, matrices: &[Matrix]) {
         source,
         matrices,
         "dequantize(which: u32, words: Words) -> array<vec4<f32>, 8>",
-        dequantize,
+        |body, packing, _| dequantize(body, packing, "f32", "scale_codes"),
     );
+}
+
+/// The same, but `dequantize` gives halves.
+pub(crate) fn halves(source: &mut Source, matrices: &[Matrix]) {
+    fetch(source, matrices);
+    let signature = "dequantize(which: u32, words: Words) -> array<vec4<f16>, 8>";
+    for_each(source, matrices, signature, |body, packing, _| {
+        dequantize(body, packing, "f16", "scale_to_halves")
+    });
 }
 
 /// Adds `fetch`, and `decode`, which gives bytes for `dot_unit`.
@@ -114,15 +123,19 @@ fn decode(mut body: Body, packing: &Packing, _: &Matrix) -> String {
     body.returning(&format!("Codes({})", vectors.join(", ")))
 }
 
-fn dequantize(mut body: Body, packing: &Packing, _: &Matrix) -> String {
+/// `scale` is the function that turns a word of codes into four weights of type `ty`.
+fn dequantize(mut body: Body, packing: &Packing, ty: &str, scale: &str) -> String {
     let quads: Vec<String> = match Decoder::of(packing.format) {
-        Decoder::Floats(values) => values.chunks(4).map(|quad| vector(&mut body, quad)).collect(),
+        Decoder::Floats(values) => values
+            .chunks(4)
+            .map(|quad| format!("vec4<{ty}>({})", vector(&mut body, quad)))
+            .collect(),
         Decoder::Codes { codes, scales, mins } => {
             let signed = packing.format.quantized().is_some_and(Quantized::signed);
             let quad = |(quad, code): (usize, &Expr)| {
                 let args = [code.clone(), factor(&scales, quad), factor(&mins, quad)]
                     .map(|arg| body.value(&arg, 0));
-                format!("scale_codes({}, {signed})", args.join(", "))
+                format!("{scale}({}, {signed})", args.join(", "))
             };
             codes.iter().enumerate().map(quad).collect()
         }

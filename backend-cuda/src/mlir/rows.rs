@@ -165,7 +165,9 @@ impl<'b, 'c> Block<'b, 'c> {
         let special = self.input.map_or_else(|| self.scope.rounding(stores), |_| stores.first());
         let special = special
             .map(|store| (store, run.body.lanes(&store.value), run.body.value(&store.row, 0)));
-        let is_plain = |&store: &&Store| special.as_ref().is_none_or(|special| store != special.0);
+        let is_plain = |&store: &&Store| {
+            special.as_ref().is_none_or(|special| !std::ptr::eq(store, special.0))
+        };
         // Every block of a product runs its prologue, and the first stores for them all.
         let leads =
             |_| ir.arith("andi", &[run.exists, ir.equal(ir.id("gpu.block_id", 'x'), ir.int(0))]);

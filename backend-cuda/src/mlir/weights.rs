@@ -38,12 +38,15 @@ impl<'b, 'c> Scope<'b, 'c> {
             (format, Wanted::CentredCodes) => centred(format),
             (format, _) => Decoder::of(format),
         };
-        let coded = |matrix: &Matrix| wanted != Wanted::Floats && self.packing(matrix).format.quantized().is_some();
+        let coded = |matrix: &Matrix| {
+            wanted != Wanted::Floats && self.packing(matrix).format.quantized().is_some()
+        };
         for (name, as_codes) in [("dequantize", false), ("decode", true)] {
             let cases = each().filter(|&(_, matrix)| coded(matrix) == as_codes);
             ir.cases(name, (&[I32, PTR, PTR], 0), cases, |values, matrix| {
                 let mut body = self.unpacked(matrix, values[1]);
-                let outputs = if as_codes { codes(decoder(matrix)) } else { floats(decoder(matrix)) };
+                let outputs =
+                    if as_codes { codes(decoder(matrix)) } else { floats(decoder(matrix)) };
                 ir.put(values[2], &Vec::from_iter(outputs.iter().map(|expr| body.value(expr, 0))));
             });
         }

@@ -98,7 +98,7 @@ impl Job<'_> {
             skeleton: "splits",
             threads: warps * WARP,
             resident: 1,
-            shared_bytes: warps * record,
+            shared_bytes: warps * record + heads.size.div_ceil(32) * WARP * 16,
             constants: vec![
                 ("QUERIES", queries),
                 ("SPLIT", split),

@@ -88,18 +88,32 @@ impl Job<'_> {
         // Rows, strips, units in a stage, and the warps that bring them in.
         let tiles = [[128, 8, 2, 4], [128, 4, 2, 8], [64, 4, 4, 8], [64, 2, 4, 8]];
         // Float weights take several times the registers on their way.
-        let floats = segments.iter().flat_map(|s| &s.operands).any(|o| self.plan[o.weights].packing().format.quantized().is_none());
-        let filled = |&[tokens, strips, depth, loaders]: &[usize; 4]| 2 * self.capacity() > tokens && !(floats && strips * depth > 2 * loaders);
+        let floats = segments
+            .iter()
+            .flat_map(|s| &s.operands)
+            .any(|o| self.plan[o.weights].packing().format.quantized().is_none());
+        let filled = |&[tokens, strips, depth, loaders]: &[usize; 4]| {
+            2 * self.capacity() > tokens && !(floats && strips * depth > 2 * loaders)
+        };
         // A block's time grows more slowly than its tile, and all of a wave wait for the last.
         let time = |&[tokens, strips, ..]: &[usize; 4]| {
             let count = self.capacity().div_ceil(tokens) * blocks(strips).sum::<usize>();
             count.div_ceil(self.arch.processors) * (tokens * strips + 192)
         };
-        let mut tile = tiles.into_iter().filter(filled).min_by_key(time).unwrap_or([32.min(self.capacity().next_multiple_of(16)), 2, 8, 16]);
+        let mut tile = tiles.into_iter().filter(filled).min_by_key(time).unwrap_or([
+            32.min(self.capacity().next_multiple_of(16)),
+            2,
+            8,
+            16,
+        ]);
         // KNOB{
         let n = knob("WG", 0);
         if n > 0 && self.capacity() > 64 {
             tile = [n / 10000 * 64, n / 1000 % 10, n / 100 % 10, n % 100];
+        }
+        let n = knob("NARROW", 0);
+        if n > 0 && self.capacity() <= 32 {
+            tile = [tile[0], n / 1000 % 10, n / 100 % 10, n % 100];
         }
         // }KNOB
         let [tokens, strips, depth, loaders] = tile;
@@ -114,6 +128,8 @@ impl Job<'_> {
                 ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
+                ("FENCE", knob("FENCE", 1)),
+                ("LOADERS", loaders),
                 ("DEPTH", depth),
                 ("AHEAD", if floats { 1 } else { knob("AHEAD", 2) }),
             ],
@@ -172,6 +188,7 @@ impl Job<'_> {
                 ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
                 ("TOKENS", tile.tokens()),
                 ("STRIPS", 2 * tile.across),
+                ("LOADERS", threads / WARP),
                 ("FRAGMENTS", tile.fragments),
                 ("DEPTH", depth),
                 ("HALVES", halves.into()),

@@ -49,17 +49,23 @@ impl<'p> Job<'p> {
     fn splits(&self, attention: &Attention, heads: Heads) -> Launch {
         // A split's length fixes the order of sums, so it depends on the heads alone: a thread must
         // have registers for its share of the keys.
-        let split = knob("SPLIT", if heads.size <= 256 { 128 } else { 64 }).min(if heads.size <= 256 { 999 } else { 64 });
-        let threads = knob("ATHREADS", THREADS);
+        let split = knob("SPLIT", if heads.size <= 256 { 128 } else { 64 })
+            .min(if heads.size <= 256 { 999 } else { 64 });
+        let threads = knob("ATHREADS", THREADS).min(split / 4 * self.target.subgroup);
         // A slice must not split the units that an epilogue may round.
         let step = if heads.size.is_multiple_of(UNIT) { UNIT } else { 16 };
         let slice = largest_part(heads.size, step, knob("SLICE", 128));
         let query_bytes = 16 * threads + 4 * split + 16;
-        let queries = largest_part(heads.group, 1, (self.target.shared_bytes / query_bytes).min(knob("QUERIES", 8)));
+        let queries = largest_part(
+            heads.group,
+            1,
+            (self.target.shared_bytes / query_bytes).min(knob("QUERIES", 8)).min(threads / 32),
+        );
         let tasks = heads.width() / slice / queries;
         let all = (heads.pages * PAGE).div_ceil(split);
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(split) + 1));
-        let lanes = (knob("LANES", 4) * self.target.processors / tasks / self.capacity()).clamp(1, splits);
+        let lanes =
+            (knob("LANES", 4) * self.target.processors / tasks / self.capacity()).clamp(1, splits);
 
         let mut source = self.with_cache(attention, heads, threads, ["vec4<u32>", "vec2<u32>"]);
         source.constants(&[
@@ -98,7 +104,7 @@ impl<'p> Job<'p> {
     fn flash(&self, attention: &Attention, heads: Heads, side: usize) -> Launch {
         let (subgroups, slice) = (4, largest_part(heads.size, 16, 128));
         let mut source =
-            self.with_cache(attention, heads, subgroups * self.target.subgroup, ["vec4<f16>"; 2]);
+            self.with_cache(attention, heads, subgroups * self.target.subgroup, ["vec4<u32>"; 2]);
         source.matrices(side);
         source.constants(&[("SLICE", slice)]);
         hooks::quad_epilogues(&mut source, &[&attention.stores], &[heads.width()]);
@@ -138,7 +144,9 @@ impl<'p> Job<'p> {
         source.constants(&[("TABLE", heads.pages)]);
         source.bind("queries", Binding::Buffer(attention.queries), "vec4<f32>");
         source.constants(&[("CODED_BYTES", Element::Q8_0.size_of(heads.kv_heads * heads.size))]);
-        for (name, cache, halves) in [("key", attention.keys, halves[0]), ("value", attention.values, halves[1])] {
+        for (name, cache, halves) in
+            [("key", attention.keys, halves[0]), ("value", attention.values, halves[1])]
+        {
             let coded = self.plan[cache].element == Element::Q8_0;
             source.constant(&format!("{}S_CODED", name.to_uppercase()), "bool", coded);
             for (view, element) in [("s", halves), ("_codes", "vec2<u32>"), ("_scales", "u32")] {

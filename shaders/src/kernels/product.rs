@@ -30,8 +30,11 @@ impl Job<'_> {
             parts.epilogues.iter().any(|stores| hooks::quantizing(&source, stores).is_some());
         let fills_device =
             |&columns: &usize| parts.blocks(|_| columns) >= 3 * self.target.processors;
-        let columns =
-            if quantizes { UNIT } else { knob("COLUMNS", [32, 16].into_iter().find(fills_device).unwrap_or(8)) };
+        let columns = if quantizes {
+            UNIT
+        } else {
+            knob("COLUMNS", [32, 16].into_iter().find(fills_device).unwrap_or(8))
+        };
         let operands =
             product.segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
         let batch = self.capacity().min(MOST_BATCH);
@@ -71,7 +74,9 @@ impl Job<'_> {
 
     fn mmq_matrix(&self, product: &Product, side: usize) -> Launch {
         let tile = match knob("MMQ", 0) {
-            n if n > 0 && self.capacity() > 64 => Tile { down: n / 10000, across: n / 100 % 100, subgroups: [n / 10 % 10, n % 10] },
+            n if n > 0 && self.capacity() > 64 => {
+                Tile { down: n / 10000, across: n / 100 % 100, subgroups: [n / 10 % 10, n % 10] }
+            }
             _ => self.matrix_tile(product, side),
         };
         let (tokens, lines) = (tile.down * side, tile.across * side);
@@ -88,9 +93,10 @@ impl Job<'_> {
             ("LINES", lines),
             ("ACROSS", tile.subgroups[1]),
             ("DEPTH", depth),
+            ("BUFFERS", if self.capacity() > 64 { knob("BUFFERS", 1) } else { 1 }),
         ]);
-        source.bind("input", Binding::Buffer(product.input), "vec4<f16>");
-        weights::floats(&mut source, &parts.matrices);
+        source.bind("input", Binding::Buffer(product.input), "vec4<u32>");
+        weights::halves(&mut source, &parts.matrices);
         hooks::quad_epilogues(&mut source, &parts.epilogues, &parts.widths);
         source.include(skeleton!("mmq_lines"));
         source.include(skeleton!("mmq_matrix"));
