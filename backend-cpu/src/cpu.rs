@@ -75,6 +75,7 @@ impl Cpu {
                 // A short row loop runs on the calling thread with no barrier, so repeating it on
                 // every thread would save nothing.
                 prologue_width: 0,
+                schedules: 1,
                 prompt: arithmetic,
                 decode: arithmetic,
             },

@@ -61,6 +61,7 @@ impl Arch {
             step_buffers: 64,
             tile_rows: crate::knob("TILE", 8),
             prologue_width: crate::knob("PROLOGUE", crate::schedule::HELD_SPAN),
+            schedules: 4,
             prompt: Arithmetic { for_floats: Element::F16, for_quantized, ..decode },
             decode,
         }

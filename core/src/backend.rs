@@ -107,6 +107,9 @@ pub struct Capabilities {
     pub tile_rows: usize,
     /// The widest input that a product can compute in a prologue; zero if none.
     pub prologue_width: usize,
+    /// How many ways it has to run a step. All give the same bits, so a tuner may pick any; the
+    /// first is its own guess. For some steps several are the same.
+    pub schedules: usize,
     /// Its kernels for [`Role::Prompt`].
     pub prompt: Arithmetic,
     /// Its kernels for [`Role::Decode`].

@@ -369,6 +369,6 @@ impl<'g> Lowering<'g> {
     }
 
     fn push(&mut self, rows: Dim, kernel: Kernel) {
-        self.steps.push(Step { rows, kernel, barrier: true });
+        self.steps.push(Step { rows, kernel, barrier: true, schedule: 0 });
     }
 }

@@ -143,7 +143,7 @@ impl Draft<'_> {
 
     /// Applies the patch if it is allowed, and returns where the fused step is.
     fn try_patch(&mut self, at: usize, Patch { mut absorbed, kernel }: Patch) -> Option<usize> {
-        let step = Step { rows: self.step(at).rows, kernel, barrier: true };
+        let step = Step { rows: self.step(at).rows, kernel, barrier: true, schedule: 0 };
         absorbed.push(at);
         let reachable =
             |&place: &usize| absorbed.iter().all(|&from| self.can_move(from, place, &absorbed));

@@ -21,6 +21,7 @@ fn capabilities() -> Capabilities {
         step_buffers: 16,
         tile_rows: 8,
         prologue_width: 4096,
+        schedules: 1,
         prompt: Arithmetic {
             for_quantized: Element::F16,
             for_floats: Element::F16,

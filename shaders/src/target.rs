@@ -50,6 +50,7 @@ impl Target {
             tile_rows: 8,
             prologue_width: (self.shared_bytes - PRODUCT_SHARED_BYTES) / Element::Q8.size_of(UNIT)
                 * UNIT,
+            schedules: 4,
             prompt: if self.matrix_side.is_some() { halves } else { integers },
             decode: Arithmetic { quantizing_epilogues: true, ..integers },
         }

@@ -50,6 +50,7 @@ impl Reference {
                 step_buffers: usize::MAX,
                 tile_rows: 1,
                 prologue_width: 0,
+                schedules: 1,
                 prompt: floats,
                 decode: floats,
             },

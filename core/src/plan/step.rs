@@ -17,6 +17,8 @@ pub struct Step {
     pub kernel: Kernel,
     /// Whether all earlier steps must finish first. Steps between two barriers are independent.
     pub barrier: bool,
+    /// Which of the backend's [schedules](crate::backend::Capabilities::schedules) runs it.
+    pub schedule: usize,
 }
 
 /// A skeleton with its hooks.
