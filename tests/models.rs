@@ -54,7 +54,7 @@ fn assert_agree(model: &Model, expected: [Vec<f32>; 2], actual: [Vec<f32>; 2]) {
 }
 
 fn agree_without(disabled: &[&str]) {
-    for architecture in ["llama", "qwen2"] {
+    for architecture in ["llama", "qwen2", "gemma4"] {
         let model = Model::open(tiny_file(architecture).path()).unwrap();
         let expected = logits(&model, BackendChoice::Reference, &[]);
         assert_agree(&model, expected, logits(&model, BackendChoice::Cpu, disabled));
