@@ -20,6 +20,7 @@ use crate::support::{Outcome, Run, Skipped, always, file_of, tiny_file, trial};
 
 const NVIDIA: Target = Target {
     subgroup: 32,
+    threads: 1024,
     shared_bytes: 48 << 10,
     integer_dot: true,
     matrix_side: Some(16),

@@ -41,15 +41,15 @@ SKELETON u32 look_up(u32 bytes, u32 a, u32 b, u32 c, u32 d) {
     return pick_bytes(pick_bytes(a, b, within), pick_bytes(c, d, within), 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
-// Loads a record of weights. Being volatile keeps it where the skeleton asked for it, well ahead of
-// its use. Whole vectors are read once, so they pass the first-level cache by.
+// Loads a record of weights. The assembler would put off a read-only load until its use; an ordinary
+// one stays ahead of a barrier. Whole vectors are read once, so they pass the first-level cache by.
 SKELETON void fetch_record(const void *from, u32 bytes, u32 *words) {
-    if (bytes == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(words[0]) : "l"(from));
-    if (bytes == 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
-    if (bytes == 4) asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
-    if (bytes == 8) asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+    if (bytes == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(words[0]) : "l"(from));
+    if (bytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
+    if (bytes == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+    if (bytes == 8) asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
     if (bytes == 16)
-        asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
 }
 

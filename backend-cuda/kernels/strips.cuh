@@ -52,11 +52,13 @@ struct Strips {
         }
     }
 
+    // The barrier keeps the loads here, well ahead of their use.
     DEVICE void fetch_weights(u32 first, Packed *packed) const {
         each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
             const u32 col = min(first_col(strip) + shuffled(), segment_width(segment) - 1);
             fetch(frame, matrix, col, min(first + unit, UNITS - 1), &packed[i]);
         });
+        sync_warp();
     }
 
     // Runs the epilogue on 16 rows of two strips, whose sums lie in four tiles each.

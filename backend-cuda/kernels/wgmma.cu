@@ -2,19 +2,17 @@
 //
 // Each of the first warpgroups multiplies 64 rows by all the block's strips, straight from shared
 // memory. The other warps feed them: they copy activations two stages ahead, decode weights one
-// stage ahead, and hold those of AHEAD more in registers. All meet at one barrier for each stage,
+// stage ahead, and hold those of the next in registers. All meet at one barrier for each stage,
 // when the stage before it may still be multiplied, and no earlier one is.
 //
 // A stage is made of *panels* of two units. A row of a panel is 128 bytes, in pieces of 16 that
 // change places from row to row so that a column of them spreads over the banks.
 #include "strips.cuh"
 
-CONSTANT AHEAD, FENCE;
-
-constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_AHEAD = 4, MOST_STRIPS = 8;
+constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_STRIPS = 4;
 
 INLINE u32 multipliers() { return ceil_div(TOKENS, 64) * 4; }
-INLINE u32 stages() { return ceil_div(UNITS, DEPTH * AHEAD) * AHEAD; }
+INLINE u32 stages() { return ceil_div(UNITS, DEPTH); }
 INLINE u8 *input_panel(u32 stage, u32 panel) { return shared_memory + (stage % INPUT_STAGES * DEPTH / 2 + panel) * TOKENS * ROW; }
 INLINE u8 *weight_panel(u32 stage, u32 panel) {
     return shared_memory + INPUT_STAGES * DEPTH / 2 * TOKENS * ROW + (stage % WEIGHT_STAGES * DEPTH / 2 + panel) * lines() * ROW;
@@ -46,12 +44,11 @@ INLINE void multiply(const Strips &strips) {
     await_inputs();
     ROLLED for (u32 stage = 0; stage < stages(); stage++) {
         meet();
-        if (FENCE == 1) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         asm volatile("wgmma.fence.sync.aligned;");
         UNROLL for (u32 k = 0; k < 2 * DEPTH; k++) {
             const u64 rows = descriptor(input_panel(stage, k / 4) + warp() / 4 * 64 * ROW) + k % 4 * 2;
-            UNROLL for (u32 strip = 0; strip < STRIPS; strip += 4)
-                start_product(sums + 16 * strip, rows, descriptor(weight_panel(stage, k / 4) + strip * STRIP * ROW) + k % 4 * 2);
+            start_product(sums, rows, descriptor(weight_panel(stage, k / 4)) + k % 4 * 2);
         }
         asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 1;");
     }
@@ -68,7 +65,7 @@ INLINE void multiply(const Strips &strips) {
 
 // Units past the last are any activations times weights of zero.
 INLINE void feed(const Strips &strips, const u8 *input) {
-    Packed packed[MOST_AHEAD][MOST_LOADS];
+    Packed packed[MOST_LOADS];
     auto copy_input = [&](u32 stage) LAMBDA {
         const u32 pieces = 4 * DEPTH, threads = LOADERS * WARP, own = loader() * WARP + lane();
         const u32 piece = own % pieces, offset = 16 * min(stage * pieces + piece, 4 * UNITS - 1);
@@ -78,30 +75,26 @@ INLINE void feed(const Strips &strips, const u8 *input) {
         }
         asm volatile("cp.async.commit_group;");
     };
-    auto pass_weights_on = [&](u32 stage, Packed *held) LAMBDA {
+    auto pass_weights_on = [&](u32 stage) LAMBDA {
         strips.each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
             Words pieces[4];
-            to_halves(matrix, &held[i], pieces);
+            to_halves(matrix, &packed[i], pieces);
             const bool exists = stages() * DEPTH == UNITS || stage * DEPTH + unit < UNITS;
             UNROLL for (u32 j = 0; j < 4; j++)
                 at<Words>(weight_panel(stage, unit / 2), swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) = exists ? pieces[j] : 0;
         });
-        if (FENCE == 1) strips.fetch_weights((stage + AHEAD) * DEPTH, held);
+        strips.fetch_weights((stage + 1) * DEPTH, packed);
     };
 
-    UNROLL for (u32 i = 0; i < AHEAD; i++) strips.fetch_weights(i * DEPTH, packed[i]);
+    strips.fetch_weights(0, packed);
     await_inputs();
     copy_input(0);
     copy_input(1);
-    ROLLED for (u32 first = 0; first < stages(); first += AHEAD) {
-        UNROLL for (u32 i = 0; i < AHEAD; i++) {
-            pass_weights_on(first + i, packed[i]);
-            asm volatile("cp.async.wait_group 1;" ::: "memory");
-            if (FENCE == 0) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-            if (FENCE == 0) strips.fetch_weights((first + i + AHEAD) * DEPTH, packed[i]);
-            meet();
-            copy_input(first + i + 2);
-        }
+    ROLLED for (u32 stage = 0; stage < stages(); stage++) {
+        pass_weights_on(stage);
+        asm volatile("cp.async.wait_group 1;" ::: "memory");
+        meet();
+        copy_input(stage + 2);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -59,8 +59,8 @@ impl Arch {
             // Kernels count a buffer's elements in 32 bits.
             buffer_bytes: u32::MAX as usize,
             step_buffers: 64,
-            tile_rows: crate::knob("TILE", 8),
-            prologue_width: crate::knob("PROLOGUE", crate::schedule::HELD_SPAN),
+            tile_rows: 8,
+            prologue_width: crate::schedule::HELD_SPAN,
             schedules: 4,
             prompt: Arithmetic { for_floats: Element::F16, for_quantized, ..decode },
             decode,

@@ -29,12 +29,6 @@ pub const SWITCHES: &[(&str, &str)] = &[
 const DEPENDENT_LAUNCH: &str = "dependent-launch";
 const WARPGROUPS: &str = "warpgroups";
 
-// KNOB{
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-// }KNOB
-
 /// Ways to ask less of a card than it offers.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -182,12 +176,6 @@ impl Backend for Cuda {
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        // KNOB{
-        if knob("DUMP", 0) == 1 {
-            plans.iter().try_for_each(|plan| self.emit(plan, "ptx").unwrap().map(drop))?;
-        }
-        std::mem::forget(self.context.clone());
-        // }KNOB
         let context = self.context.as_ref().map_err(|why| Error::Unavailable(why.clone()))?;
         let program = program::Program::load(context, self.arch, self.overlaps, plans)?;
         Ok(Box::new(executor::Runner::new(context, program, self.replays)?))

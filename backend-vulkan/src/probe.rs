@@ -67,15 +67,19 @@ impl Probe<'_> {
             | vk::SubgroupFeatureFlags::ARITHMETIC
             | vk::SubgroupFeatureFlags::SHUFFLE;
         require(v11.subgroup_supported_operations.contains(operations), "subgroup operations")?;
-        let pins_subgroup =
-            v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        let pins_subgroup = v13.min_subgroup_size < v13.max_subgroup_size
+            && v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
         let subgroup = match pins_subgroup {
             true => 32.clamp(v13.min_subgroup_size, v13.max_subgroup_size),
             false => v11.subgroup_size,
         } as usize;
         require((4..=64).contains(&subgroup), "subgroups of 4 to 64")?;
         require(limits.max_compute_shared_memory_size >= 32 << 10, "32 KiB of shared memory")?;
-        require(limits.max_compute_work_group_invocations >= 256, "workgroups of 256")?;
+        let subgroups = if pins_subgroup { v13.max_compute_workgroup_subgroups } else { u32::MAX };
+        let threads = (limits.max_compute_work_group_invocations)
+            .min(limits.max_compute_work_group_size[0])
+            .min(subgroups.saturating_mul(subgroup as u32)) as usize;
+        require(threads >= 256, "workgroups of 256")?;
         require(limits.max_per_stage_descriptor_storage_buffers >= 12, "12 storage buffers")?;
         let queue = self.compute_queue();
         require(queue.is_some(), "a compute queue")?;
@@ -88,6 +92,7 @@ impl Probe<'_> {
             .min(1 << 31);
         let target = Target {
             subgroup,
+            threads,
             shared_bytes: options
                 .shared_bytes
                 .unwrap_or(usize::MAX)

@@ -25,28 +25,7 @@ struct Cli {
     verbose: bool,
 }
 
-// KNOB{
-fn sweep(list: &str) -> ExitCode {
-    for variant in list.split(';') {
-        let pairs: Vec<(&str, &str)> =
-            variant.split(',').filter_map(|p| p.split_once('=')).collect();
-        pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(format!("K_{k}"), v) });
-        println!("@@ {variant}");
-        let cli = Cli::parse_from(args::respelled(std::env::args_os()));
-        if let Err(error) = cli.command.run(&mut io::stdout().lock()) {
-            println!("error: {error}");
-        }
-        pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(format!("K_{k}")) });
-    }
-    ExitCode::SUCCESS
-}
-// }KNOB
 fn main() -> ExitCode {
-    // KNOB{
-    if let Ok(list) = std::env::var("K_SWEEP") {
-        return sweep(&list);
-    }
-    // }KNOB
     let cli = Cli::parse_from(args::respelled(std::env::args_os()));
     let level = if cli.verbose { Level::DEBUG } else { Level::WARN };
     tracing_subscriber::fmt()

@@ -14,15 +14,19 @@ const QUERIES: u32 = THREADS / SUBGROUP * SIDE;
 const SLICES: u32 = HEAD / SLICE;
 const FRAGMENTS: u32 = SLICE / SIDE;
 const QUERY_LANES: u32 = SUBGROUP / SIDE;
+// The fours of a fragment, and of a tile of scores, that are one lane's.
+const OWN_QUADS: u32 = SIDE / 4u / QUERY_LANES;
+const QUADS: u32 = KEYS / SIDE * OWN_QUADS;
 // Strides, in fours of elements, with padding that spreads lines over the banks.
 const STRIDE: u32 = SLICE / 4u + 2u;
-const SCORE_STRIDE: u32 = KEYS / 4u + 1u;
+const SCORE_STRIDE: u32 = SIDE / 4u + 1u;
 const WEIGHT_STRIDE: u32 = KEYS / 4u + 2u;
 const LOADS: u32 = (KEYS * SLICE / 8u + THREADS - 1u) / THREADS;
 const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
 
 // Eight elements each, on their way from a cache: halves, or else codes and their scale.
 alias Eights = array<vec4<u32>, LOADS>;
+alias Scores = array<vec4<f32>, QUADS>;
 
 // Keys, then values; at the start, queries.
 var<workgroup> tiles: array<vec4<f16>, 2u * KEYS * STRIDE>;
@@ -85,11 +89,12 @@ fn kernel() {
                 }
             }
         }
+        var own_scores: Scores;
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            coopStoreT(scores[j], &staging[first_of_subgroup() * SCORE_STRIDE + j * SIDE / 4u], SCORE_STRIDE);
+            let at: u32 = stage(scores[j]);
+            for (var i: u32 = 0u; i < OWN_QUADS; i++) { own_scores[j * OWN_QUADS + i] = staging[at + i]; }
         }
-        subgroupBarrier();
-        let factor: f32 = softmax(first, own_last);
+        let factor: f32 = softmax(own_scores, first, own_last);
         // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
         if subgroupAny(factor != 1.0) {
             for (var i: u32 = 0u; i < FRAGMENTS; i++) { sums[i] = rescaled(sums[i], factor); }
@@ -158,18 +163,20 @@ fn store_tile(of_values: bool, eights: Eights) {
     }
 }
 
+fn own_quad(i: u32) -> u32 {
+    return i / OWN_QUADS * (SIDE / 4u) + thread % QUERY_LANES * OWN_QUADS + i % OWN_QUADS;
+}
+
 // Leaves a tile's weights, and returns the factor for the sums so far.
-fn softmax(first: u32, last: u32) -> f32 {
-    const QUADS: u32 = KEYS / 4u / QUERY_LANES;
-    let quad: u32 = thread % QUERY_LANES * QUADS;
+fn softmax(unscaled: Scores, first: u32, last: u32) -> f32 {
     let start: u32 = window_start(last);
-    var scores: array<vec4<f32>, QUADS>;
+    var scores: Scores;
     var tops: vec4<f32> = vec4(LOWEST);
     for (var i: u32 = 0u; i < QUADS; i++) {
         // A position before the window wraps round to a large offset.
-        let offsets: vec4<u32> = first + (quad + i) * 4u - start + vec4(0u, 1u, 2u, 3u);
+        let offsets: vec4<u32> = first + own_quad(i) * 4u - start + vec4(0u, 1u, 2u, 3u);
         let visible: vec4<bool> = offsets <= vec4(last - start);
-        scores[i] = select(vec4(LOWEST), staging[own_index() * SCORE_STRIDE + quad + i] * SCALE, visible);
+        scores[i] = select(vec4(LOWEST), unscaled[i] * SCALE, visible);
         tops = max(tops, scores[i]);
     }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), QUERY_LANES);
@@ -180,16 +187,14 @@ fn softmax(first: u32, last: u32) -> f32 {
     var shares: vec4<f32>;
     for (var i: u32 = 0u; i < QUADS; i++) {
         let share: vec4<f32> = exp2(scores[i] - reference);
-        weights[own_index() * WEIGHT_STRIDE + quad + i] = vec4<f16>(share);
+        weights[own_index() * WEIGHT_STRIDE + own_quad(i)] = vec4<f16>(share);
         shares += share;
     }
     weight = fma(weight, factor, total(shares));
     return factor;
 }
 
-const OWN_QUADS: u32 = SIDE / 4u / QUERY_LANES;
-
-// Shows a fragment of the sums to the lanes, and returns where this lane's part of it starts.
+// Shows a fragment to the lanes, and returns where this lane's part of it starts.
 fn stage(sums: Sums) -> u32 {
     subgroupBarrier();
     coopStoreT(sums, &staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);

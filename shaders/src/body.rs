@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use whipcrack_core::expr::{BufferId, Expr, Node, Prim, Scalar, Type, Var};
 use whipcrack_core::graph::Element;
-use whipcrack_core::plan::Store;
+use whipcrack_core::plan::{Lanes, Store};
 
 use crate::source::Source;
 
@@ -97,8 +97,11 @@ impl<'s, 'p> Body<'s, 'p> {
         };
         let values: Vec<String> = self.lanes(&store.value).iter().map(convert).collect();
         let index = [store.row.clone(), store.col.clone()];
-        let step =
-            if is_uniform(&store.when) && self.is_vector(store.buffer, &index) { 4 } else { 1 };
+        let step = if Lanes::are_uniform(&store.when, 4) && self.is_vector(store.buffer, &index) {
+            4
+        } else {
+            1
+        };
         for (lane, values) in (0..).step_by(step).zip(values.chunks(step)) {
             let place = self.place(store.buffer, &index, lane, step);
             let value =
@@ -124,7 +127,9 @@ impl<'s, 'p> Body<'s, 'p> {
     fn is_vector(&self, buffer: BufferId, [row, col]: &[Expr; 2]) -> bool {
         let aligned =
             self.run.is_multiple_of(4) && self.source.plan[buffer].width.is_multiple_of(4);
-        aligned && is_uniform(row) && follows_lanes(col)
+        aligned
+            && Lanes::are_uniform(row, 4)
+            && Lanes::of(col, 4).is_some_and(|lanes| lanes.stride == 1 && lanes.multiple >= 4)
     }
 
     /// The element, or vector of `len` elements, at an index.
@@ -150,40 +155,6 @@ impl<'s, 'p> Body<'s, 'p> {
         });
         defined.clone()
     }
-}
-
-/// Whether the value is the same in all lanes.
-fn is_uniform(expr: &Expr) -> bool {
-    !Expr::schedule([expr])
-        .iter()
-        .any(|node| matches!(node.node(), Node::Var(Var::Col | Var::Acc(_))))
-}
-
-/// Whether the value counts up from a multiple of four through each four lanes.
-fn follows_lanes(expr: &Expr) -> bool {
-    match expr.node() {
-        Node::Apply(Prim::Add, terms) => {
-            [0, 1].into_iter().any(|n| follows_lanes(&terms[n]) && is_whole_fours(&terms[1 - n]))
-        }
-        Node::Apply(Prim::Rem, args) => follows_lanes(&args[0]) && is_fours_constant(&args[1]),
-        _ => expr.is(Var::Col),
-    }
-}
-
-/// Whether the value is a multiple of four that each four lanes share.
-fn is_whole_fours(expr: &Expr) -> bool {
-    let shared = |expr: &Expr| match expr.node() {
-        Node::Apply(Prim::Div, args) if args[0].is(Var::Col) => is_fours_constant(&args[1]),
-        _ => is_uniform(expr),
-    };
-    match expr.node() {
-        Node::Apply(Prim::Mul, factors) => shared(&factors[0]) && is_fours_constant(&factors[1]),
-        _ => is_fours_constant(expr),
-    }
-}
-
-fn is_fours_constant(expr: &Expr) -> bool {
-    expr.constant().is_some_and(|value| value.bits().is_multiple_of(4))
 }
 
 fn type_name(ty: Type) -> &'static str {

@@ -48,12 +48,6 @@ pub enum Binding {
     Counters,
 }
 
-// KNOB{
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-// }KNOB
-
 /// A grid of workgroups whose second axis grows with the batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {

@@ -9,6 +9,8 @@ use whipcrack_core::packing::UNIT;
 pub struct Target {
     /// The subgroup size that pipelines are pinned to, from 4 to 64.
     pub subgroup: usize,
+    /// The most threads in a workgroup; at least 256.
+    pub threads: usize,
     /// Shared memory for one workgroup; at least 32 KiB.
     pub shared_bytes: usize,
     /// Whether to use the packed integer dot product. Without it, the same sums are spelled out.

@@ -5,7 +5,6 @@ use whipcrack_core::graph::PAGE;
 use whipcrack_core::plan::{Attention, Role};
 
 use super::{Grid, Job, Schedule, WARP};
-use crate::knob;
 
 /// The most dimensions of a head that one block sums.
 const MOST_SLICE: usize = 128;
@@ -68,12 +67,12 @@ impl Job<'_> {
     fn flash(&self, heads: Heads) -> (Schedule, Grid) {
         let tiles = |keys: usize| 2 * keys * (2 * (heads.size + heads.slice) + 32);
         let keys = match heads.size {
-            ..=128 => knob("KEYS", 64),
+            ..=128 => 64,
             129..=256 => 32,
             _ => 16,
         };
         let keys = if tiles(keys) > self.arch.shared_bytes { keys / 2 } else { keys };
-        let warps = (self.capacity() * heads.group).div_ceil(16).min(knob("FLASHWARPS", 4));
+        let warps = (self.capacity() * heads.group).div_ceil(16).min(self.step.choose(&[4, 8, 2]));
         let schedule = Schedule {
             skeleton: "flash",
             threads: warps * WARP,
@@ -87,12 +86,12 @@ impl Job<'_> {
     }
 
     fn splits(&self, heads: Heads) -> (Schedule, Grid) {
-        let (warps, split, queries) = (8, knob("SPLIT", 256), largest_part(heads.group, 1, 8));
+        let (warps, split, queries) = (8, 256, largest_part(heads.group, 1, 8));
         let tasks = heads.kv * heads.group / queries * (heads.size / heads.slice);
         let splits = (heads.table * PAGE).div_ceil(split);
         let splits = heads.window.map_or(splits, |len| splits.min((len - 1).div_ceil(split) + 1));
-        let lanes =
-            (knob("LANES", 4) * self.arch.processors / tasks / self.capacity()).clamp(1, splits);
+        let blocks = self.step.choose(&[4, 2, 8, 1]) * self.arch.processors;
+        let lanes = (blocks / tasks / self.capacity()).clamp(1, splits);
         let record = queries * (heads.slice * 4 + 16);
         let schedule = Schedule {
             skeleton: "splits",

@@ -5,7 +5,6 @@ use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Role, Segment};
 
 use super::{Grid, Job, Schedule, WARP, partials_bytes, run_for};
-use crate::knob;
 
 /// The most rows for which a matrix-vector block reads its weights once.
 const MOST_BATCH: usize = 8;
@@ -50,13 +49,14 @@ impl Job<'_> {
             .any(|store| self.plan[store.buffer].element == Element::Q8);
         let fills = |&columns: &usize| blocks(columns).sum::<usize>() >= 3 * self.arch.processors;
         let columns = [32, 16].into_iter().find(fills).unwrap_or(8);
-        let columns = if rounds { UNIT } else { knob("COLUMNS", columns) };
+        let columns = if rounds { UNIT } else { columns };
         let few = 2 * blocks(columns).sum::<usize>() < 3 * self.arch.processors;
-        let threads = knob("THREADS", if few && units * columns >= 1024 { 512 } else { 256 });
+        let threads = if few && units * columns >= 1024 { 512 } else { 256 };
 
         let operands = segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
         let batch = self.capacity().min(MOST_BATCH).min(threads / WARP);
-        let depth = if floats || batch > 2 { 1 } else { knob("DEPTH", 4) / operands };
+        let in_flight = self.step.choose(if batch > 2 { &[1, 2, 4] } else { &[4, 2, 8, 1] });
+        let depth = if floats { 1 } else { in_flight / operands };
         let depth = depth.clamp(1, units.div_ceil(threads / columns));
         let prologue = product.prologue.as_ref();
         let staged =
@@ -64,7 +64,7 @@ impl Job<'_> {
         let schedule = Schedule {
             skeleton: "mmvq",
             threads,
-            resident: knob("RESIDENT", 0),
+            resident: 0,
             shared_bytes: 2 * batch * threads * 4 + staged,
             constants: vec![
                 ("UNITS", units),
@@ -86,52 +86,38 @@ impl Job<'_> {
             segments.iter().map(move |s: &Segment| s.width.div_ceil(32 * strips / s.operands.len()))
         };
         // Rows, strips, units in a stage, and the warps that bring them in.
-        let tiles = [[128, 8, 2, 4], [128, 4, 2, 8], [64, 4, 4, 8], [64, 2, 4, 8]];
+        let few = self.capacity().next_multiple_of(16);
+        let mut tiles = match self.capacity() {
+            ..=32 => vec![[few, 2, 8, 16], [few, 4, 2, 8], [few, 2, 4, 8], [few, 2, 2, 4]],
+            33..=64 => vec![[64, 4, 4, 8], [64, 2, 4, 8], [64, 4, 2, 8], [64, 2, 8, 16]],
+            _ => vec![[128, 4, 4, 8], [128, 4, 2, 8], [64, 4, 4, 8], [64, 2, 4, 8]],
+        };
         // Float weights take several times the registers on their way.
         let floats = segments
             .iter()
             .flat_map(|s| &s.operands)
             .any(|o| self.plan[o.weights].packing().format.quantized().is_none());
-        let filled = |&[tokens, strips, depth, loaders]: &[usize; 4]| {
-            2 * self.capacity() > tokens && !(floats && strips * depth > 2 * loaders)
-        };
+        tiles.retain(|&[_, strips, depth, loaders]| !floats || strips * depth <= loaders);
         // A block's time grows more slowly than its tile, and all of a wave wait for the last.
         let time = |&[tokens, strips, ..]: &[usize; 4]| {
             let count = self.capacity().div_ceil(tokens) * blocks(strips).sum::<usize>();
             count.div_ceil(self.arch.processors) * (tokens * strips + 192)
         };
-        let mut tile = tiles.into_iter().filter(filled).min_by_key(time).unwrap_or([
-            32.min(self.capacity().next_multiple_of(16)),
-            2,
-            8,
-            16,
-        ]);
-        // KNOB{
-        let n = knob("WG", 0);
-        if n > 0 && self.capacity() > 64 {
-            tile = [n / 10000 * 64, n / 1000 % 10, n / 100 % 10, n % 100];
-        }
-        let n = knob("NARROW", 0);
-        if n > 0 && self.capacity() <= 32 {
-            tile = [tile[0], n / 1000 % 10, n / 100 % 10, n % 100];
-        }
-        // }KNOB
-        let [tokens, strips, depth, loaders] = tile;
+        tiles.sort_by_key(time);
+        let [tokens, strips, depth, loaders] = self.step.choose(&tiles);
         let units = self.plan[product.input].width / UNIT;
         let schedule = Schedule {
             skeleton: "wgmma",
             threads: (4 * tokens.div_ceil(64) + loaders) * WARP,
-            resident: knob("MMQRESIDENT", 1),
+            resident: 1,
             shared_bytes: depth * 64 * (4 * tokens + 3 * 32 * strips),
             constants: vec![
                 ("UNITS", units),
                 ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
-                ("FENCE", knob("FENCE", 1)),
                 ("LOADERS", loaders),
                 ("DEPTH", depth),
-                ("AHEAD", if floats { 1 } else { knob("AHEAD", 2) }),
             ],
             segments: blocks(strips).collect(),
         };
@@ -157,15 +143,13 @@ impl Job<'_> {
         let filled = |tile: Tile| 2 * self.capacity() > tile.tokens();
         let count =
             |tile: Tile| self.capacity().div_ceil(tile.tokens()) * blocks(tile).sum::<usize>();
-        let busy = |&tile: &Tile| filled(tile) && 10 * count(tile) >= 9 * self.arch.processors;
-        let tile = [large, wide].into_iter().find(busy);
-        let tile = tile.unwrap_or(if filled(square) { square } else { flat });
-        let tile = match knob("MMQ", 0) {
-            n if n > 0 && filled(square) => {
-                Tile { down: n / 100, across: n / 10 % 10, fragments: n % 10, spare: 0 }
-            }
-            _ => tile,
-        };
+        let busy = |&tile: &Tile| 10 * count(tile) >= 9 * self.arch.processors;
+        let mut tiles: Vec<Tile> =
+            [large, wide, square].into_iter().filter(|&t| filled(t)).collect();
+        let guess = tiles.iter().position(busy).unwrap_or(tiles.len().saturating_sub(1));
+        tiles.rotate_left(guess);
+        tiles.push(flat);
+        let tile = self.step.choose(&tiles);
 
         // Two buffers, as `Buffer` in the skeleton lays them out.
         let (input_unit, weight_unit) = if halves { (64, 64) } else { (48, 32 + 16) };
@@ -173,7 +157,7 @@ impl Job<'_> {
             2 * (tile.tokens() * (depth * input_unit + 16)
                 + tile.lines() * (depth * weight_unit + 16))
         };
-        let deepest = if tile.spare > 0 { 8 } else { knob("MMQDEPTH", 2) };
+        let deepest = if tile.spare > 0 { 8 } else { 2 };
         let mut depths = [8, 4, 2].into_iter().filter(|&depth| depth <= deepest);
         let depth =
             depths.find(|&depth| shared_bytes(depth) <= self.arch.shared_bytes).unwrap_or(1);
@@ -181,7 +165,7 @@ impl Job<'_> {
         let schedule = Schedule {
             skeleton: "mmq",
             threads,
-            resident: knob("MMQRESIDENT", 1),
+            resident: 1,
             shared_bytes: shared_bytes(depth),
             constants: vec![
                 ("UNITS", input.width / UNIT),

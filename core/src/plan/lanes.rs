@@ -50,7 +50,10 @@ impl Lanes {
                 stride: a.stride.checked_mul(constant?).filter(|&stride| stride < 1 << 15)?,
                 multiple: (a.multiple * b.multiple).min(1 << 15),
             }),
-            (Node::Apply(Prim::Div, _), &[a, b]) if stays(a, b) => shared(1),
+            (Node::Apply(Prim::Sub, _), &[a, b]) if b.stride == 0 => {
+                Some(Self { multiple: a.multiple.min(b.multiple), ..a })
+            }
+            (Node::Apply(Prim::Div | Prim::Less, _), &[a, b]) if stays(a, b) => shared(1),
             (Node::Apply(Prim::Rem, _), &[a, b]) if stays(a, b) => {
                 Some(Self { multiple: a.multiple.min(b.multiple), ..a })
             }
@@ -68,7 +71,9 @@ mod tests {
     #[test]
     fn what_is_claimed_holds_in_every_run() {
         let col = || Expr::from(Var::Col);
-        let cases: [(Expr, Option<u32>); 7] = [
+        let cases: [(Expr, Option<u32>); 9] = [
+            ((col() - 16_u32).binary(Prim::Less, 24_u32), Some(0)),
+            ((col() - 16_u32).binary(Prim::Less, 20_u32), None),
             (col() / 32_u32 * 32_u32 + col() + 32_u32, Some(1)),
             (col() % 32_u32 * 2_u32 + 1_u32, Some(2)),
             (Var::Row * 12_u32 + col() / 8_u32, Some(0)),

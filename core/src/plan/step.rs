@@ -21,6 +21,13 @@ pub struct Step {
     pub schedule: usize,
 }
 
+impl Step {
+    /// The step's choice among a backend's candidates, whose first is the default.
+    pub fn choose<T: Copy>(&self, candidates: &[T]) -> T {
+        *candidates.get(self.schedule).unwrap_or(&candidates[0])
+    }
+}
+
 /// A skeleton with its hooks.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "each variant's type explains it")]

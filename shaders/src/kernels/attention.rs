@@ -8,7 +8,7 @@ use whipcrack_core::plan::{Attention, Role};
 use super::{Job, THREADS, largest_part};
 use crate::body::literal;
 use crate::source::{Source, skeleton};
-use crate::{Binding, Grid, Launch, hooks, knob};
+use crate::{Binding, Grid, Launch, hooks};
 
 /// The sizes of an attention step.
 #[derive(Clone, Copy)]
@@ -49,23 +49,26 @@ impl<'p> Job<'p> {
     fn splits(&self, attention: &Attention, heads: Heads) -> Launch {
         // A split's length fixes the order of sums, so it depends on the heads alone: a thread must
         // have registers for its share of the keys.
-        let split = knob("SPLIT", if heads.size <= 256 { 128 } else { 64 })
-            .min(if heads.size <= 256 { 999 } else { 64 });
-        let threads = knob("ATHREADS", THREADS).min(split / 4 * self.target.subgroup);
+        let split = if heads.size <= 256 { 128 } else { 64 };
         // A slice must not split the units that an epilogue may round.
         let step = if heads.size.is_multiple_of(UNIT) { UNIT } else { 16 };
-        let slice = largest_part(heads.size, step, knob("SLICE", 128));
-        let query_bytes = 16 * threads + 4 * split + 16;
+        let slice = largest_part(heads.size, step, 128);
+        let query_bytes = |threads: usize| 16 * threads + 4 * split + 16;
+        // More threads shorten each one's chain of work, unless they split the group of queries.
+        // A run of four keys has at most a subgroup, and one of four values a lane for four dimensions.
+        let whole_group = heads.group * query_bytes(self.wide()) <= self.target.shared_bytes;
+        let run_lanes = self.target.subgroup.min(if slice <= 64 { 16 } else { 32 });
+        let threads = if whole_group { self.wide() } else { THREADS }.min(split / 4 * run_lanes);
         let queries = largest_part(
             heads.group,
             1,
-            (self.target.shared_bytes / query_bytes).min(knob("QUERIES", 8)).min(threads / 32),
+            (self.target.shared_bytes / query_bytes(threads)).min(8).min(threads / 32),
         );
         let tasks = heads.width() / slice / queries;
         let all = (heads.pages * PAGE).div_ceil(split);
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(split) + 1));
-        let lanes =
-            (knob("LANES", 4) * self.target.processors / tasks / self.capacity()).clamp(1, splits);
+        let groups = self.step.choose(&[4, 2, 8, 1]) * self.target.processors;
+        let lanes = (groups / tasks / self.capacity()).clamp(1, splits);
 
         let mut source = self.with_cache(attention, heads, threads, ["vec4<u32>", "vec2<u32>"]);
         source.constants(&[

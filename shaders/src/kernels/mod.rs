@@ -39,6 +39,11 @@ impl<'p> Job<'p> {
         Source::new(self.plan, self.step, self.target, threads)
     }
 
+    /// The size of a workgroup that has a processor to itself.
+    fn wide(&self) -> usize {
+        if self.target.threads >= 2 * THREADS { 2 * THREADS } else { THREADS }
+    }
+
     /// The most rows that the step can have.
     fn capacity(&self) -> usize {
         self.step.rows.len(self.plan.capacity)

@@ -4,10 +4,10 @@ use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Role, Segment, Store};
 
-use super::{Job, THREADS};
+use super::{Job, THREADS, largest_part};
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
-use crate::{Binding, Grid, Launch, hooks, knob};
+use crate::{Binding, Grid, Launch, hooks};
 
 /// The most rows for which a matrix-vector workgroup reads its weights once.
 const MOST_BATCH: usize = 8;
@@ -23,23 +23,24 @@ impl Job<'_> {
 
     /// The columns of a workgroup fix the order of its sums, so they must not follow the batch.
     fn mmvq(&self, product: &Product) -> Launch {
-        let threads = knob("THREADS", THREADS);
+        let mut stores = product.segments.iter().flat_map(|segment| &segment.stores);
+        let quantizes = stores.any(|store| self.plan[store.buffer].element.is_quantized());
+        let fills_device = |&columns: &usize| {
+            let groups = product.segments.iter().map(|segment| segment.width.div_ceil(columns));
+            groups.sum::<usize>() >= 3 * self.target.processors
+        };
+        let columns = [32, 16].into_iter().find(fills_device).unwrap_or(8);
+        let columns = if quantizes { UNIT } else { columns };
+        let long = self.plan[product.input].width / UNIT * columns >= 4 * THREADS;
+        let threads = if long && !fills_device(&columns) { self.wide() } else { THREADS };
         let mut source = self.source(threads);
         let parts = Parts::of(product, &mut source);
-        let quantizes =
-            parts.epilogues.iter().any(|stores| hooks::quantizing(&source, stores).is_some());
-        let fills_device =
-            |&columns: &usize| parts.blocks(|_| columns) >= 3 * self.target.processors;
-        let columns = if quantizes {
-            UNIT
-        } else {
-            knob("COLUMNS", [32, 16].into_iter().find(fills_device).unwrap_or(8))
-        };
         let operands =
             product.segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
         let batch = self.capacity().min(MOST_BATCH);
         let floats = self.plan[product.input].element == Element::F32;
-        let depth = if floats || batch > 2 { 1 } else { (knob("DEPTH", 2) / operands).max(1) };
+        let in_flight = self.step.choose(if batch > 2 { &[1, 2, 4] } else { &[2, 4, 1, 8] });
+        let depth = if floats { 1 } else { (in_flight / operands).max(1) };
         let depth = depth.min(parts.units.div_ceil(threads / columns));
         source.constants(&[
             ("COLUMNS", columns),
@@ -73,27 +74,19 @@ impl Job<'_> {
     }
 
     fn mmq_matrix(&self, product: &Product, side: usize) -> Launch {
-        let tile = match knob("MMQ", 0) {
-            n if n > 0 && self.capacity() > 64 => {
-                Tile { down: n / 10000, across: n / 100 % 100, subgroups: [n / 10 % 10, n % 10] }
-            }
-            _ => self.matrix_tile(product, side),
-        };
+        let tile = self.step.choose(&self.matrix_tiles(product, side));
         let (tokens, lines) = (tile.down * side, tile.across * side);
         let mut source = self.source(tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup);
         let parts = Parts::of(product, &mut source);
         let staging = tile.subgroups[0] * tile.subgroups[1] * side * side * 4;
-        let fits = |depth: usize| {
-            (tokens + lines) * (depth * UNIT + 8) * 2 + staging <= self.target.shared_bytes
-        };
-        let depth = if parts.units.is_multiple_of(2) && fits(2) { knob("MMQDEPTH", 2) } else { 1 };
+        let room = ((self.target.shared_bytes - staging) / (2 * (tokens + lines)) - 8) / UNIT;
+        let depth = largest_part(parts.units, 1, tile.depth.min(room));
         source.matrices(side);
         source.constants(&[
             ("TOKENS", tokens),
             ("LINES", lines),
             ("ACROSS", tile.subgroups[1]),
             ("DEPTH", depth),
-            ("BUFFERS", if self.capacity() > 64 { knob("BUFFERS", 1) } else { 1 }),
         ]);
         source.bind("input", Binding::Buffer(product.input), "vec4<u32>");
         weights::halves(&mut source, &parts.matrices);
@@ -103,19 +96,23 @@ impl Job<'_> {
         parts.launch(source, "mmq", |segment| lines / segment.operands.len(), tokens)
     }
 
-    /// The largest tile that the batch fills and that still gives every processor some work.
-    fn matrix_tile(&self, product: &Product, side: usize) -> Tile {
-        let [large, tall, square, flat] =
-            [(8, 8, [2, 2]), (8, 4, [2, 2]), (4, 4, [2, 2]), (1, 4, [1, 4])]
-                .map(|(down, across, subgroups)| Tile { down, across, subgroups });
+    /// The tiles that the batch fills. The first is the largest that keeps the device busy.
+    fn matrix_tiles(&self, product: &Product, side: usize) -> Vec<Tile> {
         let lines: usize =
             product.segments.iter().map(|segment| segment.width * segment.operands.len()).sum();
-        let filled = |tile: &Tile| 2 * self.capacity() > tile.down * side;
-        let groups = |tile: &Tile| {
-            self.capacity().div_ceil(tile.down * side) * lines.div_ceil(tile.across * side)
+        let filled = |tile: &Tile| tile.down == 1 || 2 * self.capacity() > tile.down * side;
+        let fits = |tile: &Tile| {
+            tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup <= self.target.threads
         };
-        let busy = |tile: &Tile| filled(tile) && 4 * groups(tile) >= 5 * self.target.processors;
-        [large, tall].into_iter().find(busy).unwrap_or(if filled(&square) { square } else { flat })
+        let busy = |tile: &Tile| {
+            let groups =
+                self.capacity().div_ceil(tile.down * side) * lines.div_ceil(tile.across * side);
+            4 * groups >= tile.quarters * self.target.processors
+        };
+        let mut tiles: Vec<Tile> = TILES.into_iter().filter(filled).filter(fits).collect();
+        let guess = tiles.iter().position(busy).unwrap_or(0);
+        tiles[..=guess].rotate_right(1);
+        tiles
     }
 
     fn mmq_dot(&self, product: &Product) -> Launch {
@@ -139,7 +136,23 @@ struct Tile {
     down: usize,
     across: usize,
     subgroups: [usize; 2],
+    /// The most units that it takes at a time.
+    depth: usize,
+    /// The workgroups that make it worthwhile, in quarters of the device's processors.
+    quarters: usize,
 }
+
+/// Workgroups that share a processor hide each other's waits, and must be small in shared memory.
+/// One that has a processor to itself needs more subgroups and longer turns.
+const TILES: [Tile; 7] = [
+    Tile { down: 8, across: 8, subgroups: [2, 2], depth: 1, quarters: 5 },
+    Tile { down: 8, across: 8, subgroups: [4, 2], depth: 2, quarters: 3 },
+    Tile { down: 8, across: 4, subgroups: [2, 2], depth: 2, quarters: 4 },
+    Tile { down: 4, across: 4, subgroups: [2, 2], depth: 2, quarters: 0 },
+    Tile { down: 1, across: 4, subgroups: [1, 4], depth: 2, quarters: 8 },
+    Tile { down: 1, across: 4, subgroups: [1, 4], depth: 4, quarters: 0 },
+    Tile { down: 1, across: 2, subgroups: [1, 2], depth: 4, quarters: 0 },
+];
 
 /// A product, taken apart for the hooks.
 struct Parts<'a> {
@@ -174,10 +187,6 @@ impl<'a> Parts<'a> {
             epilogues: segments.iter().map(|segment| &segment.stores[..]).collect(),
             widths: segments.iter().map(|segment| segment.width).collect(),
         }
-    }
-
-    fn blocks(&self, columns: impl Fn(&Segment) -> usize) -> usize {
-        self.segments.iter().map(|segment| segment.width.div_ceil(columns(segment))).sum()
     }
 
     /// Deals the workgroups out to the segments, each of which gets its own copy of `run`.
