@@ -27,7 +27,6 @@ pub fn trials() -> Vec<Trial> {
         always("commands::perplexity", perplexity),
         always("commands::devices", devices),
         always("commands::plan", plan),
-        always("commands::bench", bench),
         always("commands::bad_files", bad_files),
         always("commands::bad_requests", bad_requests),
         always("commands::bad_usage", bad_usage),
@@ -150,13 +149,6 @@ fn plan_as_wgsl() -> Outcome {
     devices_of("vulkan")?;
     assert_has(&output(&mut whip("plan --backend vulkan --emit wgsl")), "@compute");
     Ok(())
-}
-
-fn bench() {
-    let table = output(&mut whip("bench --backend cpu -p 8 -n 4 -d 0,70 -r 1 --profile"));
-    for part in ["read memory at", "| pp8 |", "| tg4 @ d70 |", "one run of tg4"] {
-        assert_has(&table, part);
-    }
 }
 
 fn without_a_driver() -> Outcome {

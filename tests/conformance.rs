@@ -4,15 +4,23 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use libtest_mimic::Trial;
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::support::{Finished, Outcome, Run, Skipped, devices_of, file_of, trial, whip};
+use crate::support::{
+    Finished, Outcome, Run, Skipped, always, assert_has, devices_of, file_of, tiny_file, trial,
+    whip,
+};
 
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("conformance::vulkan", || all_pass(VULKAN.as_ref().map_err(Skipped::clone)?)),
+        trial("conformance::cuda", || all_pass(&conform("cuda", None)?)),
         trial("conformance::cpu", || all_pass(&conform("cpu", None)?)),
         trial("conformance::vulkan_validation_layer_is_silent", layer_is_silent),
+        always("conformance::paths_against_each_other", paths_against_each_other),
+        trial("conformance::a_model_across_backends", a_model_across_backends),
+        always("conformance::bad_comparisons", bad_comparisons),
     ]
 }
 
@@ -35,6 +43,50 @@ fn all_pass(runs: &[Finished]) -> Outcome {
         assert!(passed, "{}", remarks(run));
     }
     Ok(())
+}
+
+fn results(command: &mut Command) -> Vec<Value> {
+    let run = command.arg("--json").succeed();
+    assert_eq!(run.stderr, "");
+    let all: Value = serde_json::from_str(&run.stdout).unwrap();
+    all["results"].as_array().unwrap().clone()
+}
+
+fn paths_against_each_other() {
+    let rows = results(whip("conform --backends reference,cpu").arg("table on the host"));
+    assert!(rows[0]["from_first_path"].is_null() && rows.len() > 1);
+    for row in &rows[1..] {
+        assert_eq!(row["from_first_path"]["value"], row["deviation"]["value"]);
+        assert_eq!(row["from_first_path"]["limit"], 0.01);
+    }
+    assert_eq!(results(&mut whip("conform --backend cpu schedule"))[0]["status"], "skip");
+}
+
+fn a_model_across_backends() -> Outcome {
+    devices_of("vulkan")?;
+    let (model, text) = (tiny_file("llama"), file_of("Some words."));
+    let mut command = whip("conform --backends cpu,vulkan -d 70 -n 4 -m");
+    let rows = results(command.arg(model.path()).arg("-f").arg(text.path()));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["by"])), ["prefill", "decode"]);
+    for row in rows {
+        let error = row["cache_errors"]["blk.1.values"].as_f64().unwrap();
+        assert!(row["status"] == "ok" && error < 0.05, "{row}");
+    }
+    Ok(())
+}
+
+fn bad_comparisons() {
+    let model = tiny_file("llama");
+    for (flags, status, cause) in [
+        ("--backends cpu", 1, "two backends"),
+        ("--backend cpu -c 8", 1, "do not fit"),
+        ("-n 0", 2, "--n-tokens"),
+        ("op/", 2, "cannot be used with"),
+    ] {
+        let run = whip(&format!("conform {flags} -m")).arg(model.path()).finish();
+        assert_eq!(run.status, Some(status), "{flags}");
+        assert_has(&run.stderr, cause);
+    }
 }
 
 fn layer_is_silent() -> Outcome {

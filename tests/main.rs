@@ -2,6 +2,7 @@
 //!
 //! A test whose device, tool or model is missing is reported as ignored, with the reason.
 
+mod bench;
 mod chat;
 mod commands;
 mod conformance;
@@ -19,6 +20,7 @@ fn main() -> ExitCode {
         ptx::trials,
         models::trials,
         commands::trials,
+        bench::trials,
         chat::trials,
     ];
     let trials = trials.into_iter().flat_map(|trials| trials()).collect();

@@ -165,6 +165,11 @@ impl Backend for Cuda {
             + program::meeting_bytes(plans, &launches).iter().sum::<usize>()
     }
 
+    /// The driver tells only what is free, so this leaves out what opening the card took.
+    fn memory_in_use(&self) -> Option<usize> {
+        self.device.memory?.checked_sub(self.context.as_ref().ok()?.free_memory().ok()?)
+    }
+
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
         let launches = schedule::launches(plan, self.arch);
         let signatures = schedule::distinct(&launches).0.into_par_iter();

@@ -55,7 +55,7 @@ pub(crate) struct Gpu {
     pub adapter: Adapter,
     queue: Mutex<vk::Queue>,
     allocator: ManuallyDrop<Mutex<Allocator>>,
-    _instance: Instance,
+    pub instance: Instance,
 }
 
 impl Gpu {
@@ -97,7 +97,7 @@ impl Gpu {
         let allocator = ManuallyDrop::new(Mutex::new(
             allocator.map_err(|error| Error::Driver(error.to_string()))?,
         ));
-        Ok(Arc::new(Self { raw, adapter, queue, allocator, _instance: instance }))
+        Ok(Arc::new(Self { raw, adapter, queue, allocator, instance }))
     }
 
     pub fn queue(&self) -> MutexGuard<'_, vk::Queue> {

@@ -89,6 +89,10 @@ impl Backend for Vulkan {
             + workspaces.map(|launch| launch.workspace).max().unwrap_or(0)
     }
 
+    fn memory_in_use(&self) -> Option<usize> {
+        self.gpu.adapter.memory_in_use(&self.gpu.instance)
+    }
+
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
         let launches = program::all_launches(plan, &self.gpu.adapter.target);
         (language == "wgsl")

@@ -29,6 +29,21 @@ impl Adapter {
         let probe = |(index, handle)| Probe { instance, handle }.adapter(index, options);
         Ok(handles.into_iter().enumerate().map(probe).collect())
     }
+
+    /// What this process holds of the device's own heaps, if the driver keeps count.
+    pub fn memory_in_use(&self, instance: &Instance) -> Option<usize> {
+        Probe { instance, handle: self.handle }.has(ash::ext::memory_budget::NAME).then(|| {
+            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+            let mut all = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+            // SAFETY: the instance is alive, and the device has the extension.
+            unsafe { instance.raw.get_physical_device_memory_properties2(self.handle, &mut all) };
+            let memory = all.memory_properties;
+            let heaps = memory.memory_heaps_as_slice().iter().zip(budget.heap_usage);
+            let own =
+                heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+            own.map(|(_, used)| used as usize).sum()
+        })
+    }
 }
 
 /// A physical device of a live instance, which makes every query below safe.

@@ -14,7 +14,8 @@ use crate::progress::Progress;
 
 /// llama.cpp spells some long flags with one dash, which clap would read as several short ones.
 pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    const SPELLINGS: [(&str, &str); 5] = [
+    const SPELLINGS: [(&str, &str); 6] = [
+        ("-np", "--parallel"),
         ("-hf", "--hf-repo"),
         ("-ub", "--ubatch-size"),
         ("-sys", "--system-prompt"),
@@ -24,10 +25,12 @@ pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
     const TAKE_TEXT: [&str; 6] =
         ["-p", "--prompt", "--system-prompt", "-r", "--stop", "--reverse-prompt"];
     let mut respelled: Vec<OsString> = Vec::new();
+    let mut passed_on = false;
     for arg in args {
         let is_text =
             respelled.last().is_some_and(|flag| TAKE_TEXT.iter().any(|known| flag == known));
-        let long = SPELLINGS.iter().find(|(short, _)| arg == *short && !is_text);
+        passed_on |= arg == "--" && !is_text;
+        let long = SPELLINGS.iter().find(|(short, _)| arg == *short && !is_text && !passed_on);
         respelled.push(long.map_or(arg, |(_, long)| long.into()));
     }
     respelled
@@ -46,6 +49,10 @@ pub struct Source {
 }
 
 impl Source {
+    pub fn is_given(&self) -> bool {
+        self.model.is_some() || self.hf_repo.is_some()
+    }
+
     /// The file, downloaded if need be.
     pub fn path(&self) -> Result<PathBuf> {
         if let Some(repo) = &self.hf_repo {
@@ -134,7 +141,7 @@ pub struct Setup {
     #[arg(long, value_name = "TOKENS", default_value_t = 512)]
     ubatch_size: usize,
     #[command(flatten)]
-    hardware: Hardware,
+    pub hardware: Hardware,
 }
 
 impl Setup {

@@ -26,6 +26,11 @@ pub trait Backend: Send + Sync {
         crate::plan::Memory::of(plans).bytes(|_| true)
     }
 
+    /// The bytes of the device's memory that are taken now, if the driver can tell.
+    fn memory_in_use(&self) -> Option<usize> {
+        None
+    }
+
     /// The text of each of the plan's kernels, if the backend compiles them through `language`.
     fn emit(&self, _plan: &Plan, _language: &str) -> Option<Result<Vec<String>, Error>> {
         None

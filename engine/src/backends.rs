@@ -1,12 +1,14 @@
 //! Finding and opening backends. Nothing else in the engine names one.
 
+use std::slice;
 use std::sync::Arc;
 
-pub use whipcrack_backend_cpu::read_bandwidth;
+pub(crate) use whipcrack_backend_cpu::read_bandwidth;
 use whipcrack_backend_cpu::{Cpu, Reference};
 use whipcrack_core::backend::{self, Backend, Device, Kind, REPLAY};
 
 use crate::session::DEVICE_TABLES;
+use crate::tuning::TUNING;
 use crate::{BackendChoice, Error, Options};
 
 /// The switch for queueing the next token's step before this one's result is read.
@@ -17,6 +19,7 @@ type Opened = Result<Arc<dyn Backend>, backend::Error>;
 /// A way to reach GPUs.
 struct Api {
     name: &'static str,
+    choice: BackendChoice,
     devices: fn() -> Vec<Device>,
     switches: &'static [(&'static str, &'static str)],
     /// Opens a device by its index; if asked, with the least shared memory that any device has.
@@ -30,6 +33,7 @@ static APIS: &[Api] = &[
         use whipcrack_backend_cuda::{self as cuda, Cuda};
         Api {
             name: "cuda",
+            choice: BackendChoice::Cuda,
             devices: cuda::devices,
             switches: cuda::SWITCHES,
             open: |index, options, _| {
@@ -43,6 +47,7 @@ static APIS: &[Api] = &[
         use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
         Api {
             name: "vulkan",
+            choice: BackendChoice::Vulkan,
             devices: vulkan::devices,
             switches: vulkan::SWITCHES,
             open: |index, options, lesser| {
@@ -66,8 +71,18 @@ pub fn switches() -> Vec<(&'static str, &'static str)> {
         (REPLAY, "record a GPU's decode step once, and replay it"),
         (DEVICE_TABLES, "keep tables that are only looked up on the device, where there is room"),
         (RUN_AHEAD, "queue the next token's step before this one's result is read"),
+        (TUNING, "use the schedules that `whip tune` found fastest on this device"),
     ];
     passes.chain(APIS.iter().flat_map(|api| api.switches).copied()).chain(own).collect()
+}
+
+/// The [`switches`] that mean something on a device.
+pub(crate) fn switches_of(device: &Device) -> Vec<&'static str> {
+    let passes = whipcrack_planner::PASSES.iter().map(|pass| pass.name);
+    let gpu = api(device.backend).into_iter().flat_map(|api| {
+        api.switches.iter().map(|&(name, _)| name).chain([REPLAY, DEVICE_TABLES, RUN_AHEAD, TUNING])
+    });
+    passes.chain(gpu).collect()
 }
 
 pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
@@ -99,19 +114,38 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
     }
 }
 
-/// Every backend and kernel path that the options allow, for conformance.
-pub(crate) fn paths(options: &Options) -> Result<Vec<Arc<dyn Backend>>, Error> {
+/// The CPU and each backend that has a GPU; or, where none has, the reference and the CPU.
+pub(crate) fn present() -> Vec<BackendChoice> {
+    let apis = APIS.iter().filter(|api| !(api.devices)().is_empty());
+    match Vec::from_iter(apis.map(|api| api.choice)) {
+        gpus if gpus.is_empty() => vec![BackendChoice::Reference, BackendChoice::Cpu],
+        gpus => [vec![BackendChoice::Cpu], gpus].concat(),
+    }
+}
+
+/// Every kernel path of some backends, or else of the options' own, for conformance.
+pub(crate) fn paths(
+    options: &Options,
+    choices: &[BackendChoice],
+) -> Result<Vec<Arc<dyn Backend>>, Error> {
+    let mut paths: Vec<Arc<dyn Backend>> = Vec::new();
+    for &backend in if choices.is_empty() { slice::from_ref(&options.backend) } else { choices } {
+        add_paths(&Options { backend, ..options.clone() }, |path| {
+            if paths.iter().all(|known| known.device().to_string() != path.device().to_string()) {
+                paths.push(path);
+            }
+        })?;
+    }
+    Ok(paths)
+}
+
+fn add_paths(options: &Options, mut add: impl FnMut(Arc<dyn Backend>)) -> Result<(), Error> {
     let first = open(options)?;
     let gpus = match options.backend {
         BackendChoice::Auto if options.device.is_none() => gpus(None),
         _ => Vec::from_iter(first.device().uuid.map(|_| first.device().clone())),
     };
-    let mut paths = vec![first];
-    let mut add = |path: Arc<dyn Backend>| {
-        if paths.iter().all(|known| known.device().to_string() != path.device().to_string()) {
-            paths.push(path);
-        }
-    };
+    add(first);
     for gpu in gpus {
         let (api, mut options) = (api(gpu.backend)?, options.clone());
         add((api.open)(gpu.index, &options, false)?);
@@ -124,7 +158,7 @@ pub(crate) fn paths(options: &Options) -> Result<Vec<Arc<dyn Backend>>, Error> {
         add(Arc::new(Cpu::new(options.threads)));
         add(Arc::new(Cpu::portable(options.threads)));
     }
-    Ok(paths)
+    Ok(())
 }
 
 fn api_name(choice: BackendChoice) -> Option<&'static str> {

@@ -32,19 +32,23 @@ pub mod convert;
 mod error;
 mod forward;
 pub mod hub;
+#[doc(hidden)]
+pub mod measure;
 mod model;
 mod models;
 mod options;
 mod sampling;
 mod session;
 mod text;
+mod tuning;
 
-pub use backends::{devices, read_bandwidth, switches};
+pub use backends::{devices, switches};
 pub use error::Error;
 pub use model::Model;
 pub use options::{BackendChoice, CacheType, Options};
 pub use sampling::{LogProbabilities, Sampling};
 pub use session::{Blueprint, Footprint, Generation, Sequence, Session, StepTime};
 pub use text::{ChatTemplate, Decoder, Message, Piece, Reply, TextError, Tokenizer, read_text};
+pub use tuning::{Tuned, tune};
 pub use whipcrack_core::backend::{Device, Kind};
 pub use whipcrack_core::plan::Role;

@@ -11,6 +11,7 @@ mod perplexity;
 mod plan;
 mod run;
 mod tokenize;
+mod tune;
 
 use std::io::Write;
 
@@ -36,10 +37,12 @@ pub enum Command {
     Devices(devices::Devices),
     /// Print a stage of compilation
     Plan(plan::Plan),
-    /// Check every backend present against the reference
+    /// Check every backend present against the reference and the others
     Conform(conform::Conform),
     /// Measure speed
     Bench(bench::Bench),
+    /// Find the fastest kernel schedules for a model on this device
+    Tune(tune::Tune),
 }
 
 impl Command {
@@ -56,6 +59,7 @@ impl Command {
             Self::Plan(command) => command.run(out),
             Self::Conform(command) => command.run(out),
             Self::Bench(command) => command.run(out),
+            Self::Tune(command) => command.run(out),
         }
     }
 }

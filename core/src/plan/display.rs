@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Buffer, Home, Kernel, Plan, RowLoop, Store};
+use super::{Buffer, Home, Kernel, Plan, RowLoop, Step, Store};
 use crate::expr::BufferId;
 
 impl fmt::Display for Plan {
@@ -14,7 +14,9 @@ impl fmt::Display for Plan {
         }
         for (index, step) in self.steps.iter().enumerate() {
             let barrier = if step.barrier { "barrier\n" } else { "" };
-            write!(f, "\n{barrier}{index}: for row in {}: {}", step.rows, step.kernel)?;
+            let tuned = (step.schedule > 0).then(|| format!(" (schedule {})", step.schedule));
+            let (tuned, Step { rows, kernel, .. }) = (tuned.unwrap_or_default(), step);
+            write!(f, "\n{barrier}{index}{tuned}: for row in {rows}: {kernel}")?;
         }
         Ok(())
     }

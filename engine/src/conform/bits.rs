@@ -1,27 +1,33 @@
 //! Cases for the promises of equal bits, which run whole models against themselves.
 
-use super::families::{PROMPT, VOCABULARY, all_logits, differing, quantize_cache, session, tokens};
+use super::families::{
+    PROMPT, VOCABULARY, all_logits, blueprint, differing, quantize_cache, session, tokens,
+};
 use super::{Case, Deviation, Subject};
-use crate::{Error, Options, Sampling, Sequence, Session};
+use crate::{Error, Kind, Options, Sampling, Sequence, Session};
 
 const STEPS: usize = 6;
 
 pub(super) fn cases() -> Vec<Case> {
-    let mut cases = vec![
+    let lengthy = [
         Case::new("bits/chunks of 1, 7 and 512, llama", |s| chunking(s, "llama", &[1, 7])),
-        Case::new("bits/chunks of 13 and 512, gemma4", |s| chunking(s, "gemma4", &[13])),
         Case::new("bits/running ahead", running_ahead),
         Case::new("bits/reuse over the turns of a conversation", conversation),
         Case::new("bits/reuse under random edits, llama", |s| random_edits(s, "llama", 1, |_| ())),
         Case::new("bits/reuse under random edits, gemma3 with a q8_0 cache", |subject| {
             random_edits(subject, "gemma3", 2, quantize_cache)
         }),
+        Case::new("bits/decoding alone and among 3 and 16, gemma4", |s| batching(s, "gemma4")),
     ];
-    for family in ["qwen2", "gemma4"] {
-        let name = format!("bits/decoding alone and among 3 and 16, {family}");
-        cases.push(Case::new(name, move |subject| batching(subject, family)));
-    }
-    cases
+    let others = [
+        Case::new("bits/decoding alone and among 3 and 16, qwen2", |s| batching(s, "qwen2")),
+        Case::new("bits/chunks of 13 and 512, gemma4", |s| chunking(s, "gemma4", &[13])),
+        Case::new("bits/every schedule, llama", |subject| schedules(subject, "llama"))
+            .only(|subject| subject.thorough && subject.backend.capabilities().schedules > 1),
+        Case::new("bits/every schedule, gemma4", |subject| schedules(subject, "gemma4"))
+            .only(|subject| subject.backend.device().kind > Kind::Processor),
+    ];
+    lengthy.map(Case::lengthy).into_iter().chain(others).collect()
 }
 
 fn differences(expected: &[f32], actual: &[f32]) -> usize {
@@ -40,6 +46,19 @@ fn chunking(subject: &Subject, family: &str, chunks: &[usize]) -> Result<Deviati
     for &chunk in chunks {
         let mut chunked = session(subject, family, |options| options.chunk = chunk)?;
         count += differences(&expected, &all_logits(&mut chunked, 1)?);
+    }
+    Ok(differing(count))
+}
+
+/// The prompt is one chunk, long enough for the largest tiles.
+fn schedules(subject: &Subject, family: &str) -> Result<Deviation, Error> {
+    let blueprint = blueprint(subject, family, |_| ())?;
+    let logits = |schedule: usize| {
+        all_logits(&mut Session::load(blueprint.clone().scheduled(|_, _| schedule))?, STEPS)
+    };
+    let (expected, mut count) = (logits(0)?, 0);
+    for schedule in 1..subject.backend.capabilities().schedules {
+        count += differences(&expected, &logits(schedule)?);
     }
     Ok(differing(count))
 }
@@ -181,15 +200,13 @@ fn random_edits(
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use whipcrack_backend_cpu::Cpu;
 
     use super::*;
 
     #[test]
     fn reuse_is_exact_under_many_random_edits() {
-        let subject = Subject { backend: Arc::new(Cpu::new(Some(1))), disabled: Vec::new() };
+        let subject = Subject::new(Cpu::new(Some(1)));
         for family in ["qwen3", "gemma3", "gemma4"] {
             let mut editor = Editor::new(&subject, family, |_| ()).unwrap();
             for seed in 0..6 {

@@ -1,11 +1,9 @@
 //! Cases that run whole models against the reference, and the tools of all that run models.
 
-use std::sync::Arc;
-
-use whipcrack_backend_cpu::Reference;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::tensor::Bytes;
 
+use super::case::{Outputs, Tolerance};
 use super::{Case, Deviation, Subject, mean_divergence, tiny_model};
 use crate::session::DEVICE_TABLES;
 use crate::{Blueprint, CacheType, Error, Model, Options, Sampling, Session, models};
@@ -15,9 +13,13 @@ pub(super) const VOCABULARY: usize = 300;
 pub(super) const PROMPT: usize = 150;
 
 pub(super) fn cases() -> Vec<Case> {
+    let distance = |expected: &[f32], actual: &[f32]| mean_divergence(expected, actual, VOCABULARY);
+    let tolerance = Tolerance { measure: "mean KL", distance, limit: 0.005 };
     let case = |architecture: &'static str, variant: &str, change: fn(&mut Options)| {
-        Case::new(format!("family/{architecture}{variant}"), move |subject| {
-            agreement(subject, architecture, change)
+        Case::compared(format!("family/{architecture}{variant}"), tolerance, move |subject| {
+            // A variant answers for what its own options cost.
+            let change = if subject.is_reference() { |_: &mut Options| () } else { change };
+            prompt_and_decode(&mut session(subject, architecture, change)?)
         })
     };
     let variants = [
@@ -28,7 +30,7 @@ pub(super) fn cases() -> Vec<Case> {
         }),
     ];
     let plain = models::ALL.iter().map(|family| case(family.architecture, "", |_| ()));
-    plain.chain(variants).collect()
+    plain.map(Case::lengthy).chain(variants).collect()
 }
 
 pub(super) fn quantize_cache(options: &mut Options) {
@@ -41,12 +43,20 @@ pub(super) fn session(
     architecture: &str,
     change: impl FnOnce(&mut Options),
 ) -> Result<Session, Error> {
+    Session::load(blueprint(subject, architecture, change)?)
+}
+
+pub(super) fn blueprint(
+    subject: &Subject,
+    architecture: &str,
+    change: impl FnOnce(&mut Options),
+) -> Result<Blueprint, Error> {
     let model = Model::new(Gguf::from_bytes(Bytes::new(tiny_model(architecture, VOCABULARY)))?)?;
     let (backend, disabled) = (&subject.backend, subject.disabled.clone());
     let mut options =
         Options { context: Some(2048), all_logits: true, disabled, ..Options::default() };
     change(&mut options);
-    Session::load(Blueprint::on(backend.clone(), backend.capabilities(), &model, &options)?)
+    Blueprint::on(backend.clone(), backend.capabilities(), &model, &options)
 }
 
 pub(super) fn tokens(seed: u64, len: usize) -> Vec<u32> {
@@ -70,17 +80,9 @@ pub(super) fn differing(count: usize) -> Deviation {
     Deviation { measure: "values that differ", value: count as f64, limit: 0.0 }
 }
 
-fn agreement(
-    subject: &Subject,
-    architecture: &str,
-    change: fn(&mut Options),
-) -> Result<Deviation, Error> {
+fn prompt_and_decode(session: &mut Session) -> Result<Outputs, Error> {
     const STEPS: usize = 24;
-    let reference = Subject { backend: Arc::new(Reference::new()), disabled: Vec::new() };
-    let expected = all_logits(&mut session(&reference, architecture, |_| ())?, STEPS)?;
-    let actual = all_logits(&mut session(subject, architecture, change)?, STEPS)?;
-    let parts = [0..PROMPT * VOCABULARY, PROMPT * VOCABULARY..expected.len()];
-    let [prompt, decode] =
-        parts.map(|part| mean_divergence(&expected[part.clone()], &actual[part], VOCABULARY));
-    Ok(Deviation { measure: "mean KL", value: prompt.max(decode), limit: 0.005 })
+    let mut prompt = all_logits(session, STEPS)?;
+    let decode = prompt.split_off(PROMPT * VOCABULARY);
+    Ok(vec![prompt, decode])
 }

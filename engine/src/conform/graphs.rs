@@ -1,19 +1,20 @@
-//! Cases that are small graphs, run once on the backend under test and once on the reference.
+//! Cases that are small graphs, with poisoned outputs and guard words after each.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use half::f16;
-use whipcrack_backend_cpu::Reference;
-use whipcrack_core::backend::{Backend, Capabilities};
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::formats::Format;
-use whipcrack_core::graph::{Builder, Counts, Dim, Element, Graph, Shape, Value};
+use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape, Value};
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::Role;
+use whipcrack_core::plan::{Buffer, Home, Role};
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_planner::Planner;
 
-use super::{Case, Deviation, Subject, noise, tiny};
+use super::case::{Outputs, Tolerance};
+use super::measures::relative_error;
+use super::{Case, Subject, noise, tiny};
 use crate::Error;
 
 /// For results that only the order of sums and a device's special functions can change.
@@ -23,8 +24,10 @@ pub(super) const HALVES: f64 = 2e-3;
 /// For results that pass through 8-bit activations, each rounding of which costs about 0.005.
 pub(super) const BYTES: f64 = 0.012;
 
-/// What outputs hold before a run. The rows past the batch must still hold it afterwards.
+/// What outputs hold before a run: a NaN. What lies past the batch must still hold it afterwards.
 const POISON: u32 = 0x7fc0_dead;
+/// The words after each output's buffer.
+const GUARD: usize = 1024;
 
 /// The batch that a graph runs on.
 #[derive(Clone, Copy)]
@@ -52,20 +55,11 @@ impl Batch {
         build: impl Fn(&Bench) + Send + Sync + 'static,
     ) -> Case {
         let role = if self.role == Role::Prompt { "prompt" } else { "decode" };
-        Case::new(format!("{name}, {role} of {}", self.rows), move |subject: &Subject| {
+        let tolerance = Tolerance { measure: "relative error", distance: relative_error, limit };
+        Case::compared(format!("{name}, {role} of {}", self.rows), tolerance, move |subject| {
             let bench = Bench { g: Builder::default(), batch: self, parts: RefCell::default() };
             build(&bench);
-            let (graph, backend) = (bench.g.finish(None)?, &*subject.backend);
-            let mut capabilities = backend.capabilities().clone();
-            capabilities.buffer_bytes = self.buffer_bytes.unwrap_or(capabilities.buffer_bytes);
-            let actual = bench.run(backend, capabilities, &subject.disabled, &graph)?;
-            let reference = Reference::new();
-            let expected = bench.run(&reference, reference.capabilities().clone(), &[], &graph)?;
-            let errors = expected
-                .iter()
-                .zip(&actual)
-                .map(|(expected, actual)| relative_error(expected, actual));
-            Ok(Deviation { measure: "relative error", value: errors.fold(0.0, f64::max), limit })
+            bench.run(subject)
         })
     }
 }
@@ -81,12 +75,13 @@ pub(super) struct Bench {
 struct Parts {
     /// The contents of each state; the n-th is named n.
     states: Vec<Vec<u32>>,
-    outputs: Vec<usize>,
+    /// The states that are compared, each with the words that the batch fills.
+    outputs: Vec<(usize, usize)>,
     draws: u64,
 }
 
 impl Bench {
-    /// A lone row has plans of its own. Larger batches get room to spare, to guard their outputs.
+    /// A lone row has plans of its own. Larger batches get room to spare, which must stay unused.
     fn capacity(&self) -> Counts {
         let rows = if self.batch.rows == 1 { 1 } else { self.batch.rows + 1 };
         Counts::all(rows)
@@ -164,38 +159,52 @@ impl Bench {
 
     /// Has a value compared, as floats.
     pub fn output(&self, value: Value<'_>) {
-        let len = value.shape().lens(self.capacity()).into_iter().product();
-        let state = self.state(Element::F32, value.shape(), vec![POISON; len]);
+        let len = |counts: Counts| -> usize { value.shape().lens(counts).into_iter().product() };
+        let state = self.state(Element::F32, value.shape(), vec![POISON; len(self.capacity())]);
         state.assign(value.map(Prim::Cast(Type::F32)));
         let mut parts = self.parts.borrow_mut();
         let index = parts.states.len() - 1;
-        parts.outputs.push(index);
+        parts.outputs.push((index, len(Counts::all(self.batch.rows))));
     }
 
-    fn run(
-        &self,
-        backend: &dyn Backend,
-        capabilities: Capabilities,
-        disabled: &[String],
-        graph: &Graph,
-    ) -> Result<Vec<Vec<u32>>, Error> {
-        let plan = Planner::new(capabilities, disabled).plan(
-            graph.clone(),
-            self.batch.role,
-            self.capacity(),
-        )?;
-        let (mut executor, parts) = (backend.load(&[plan])?, self.parts.borrow());
+    fn run(&self, subject: &Subject) -> Result<Outputs, Error> {
+        let (Batch { role, rows, buffer_bytes }, mut parts) = (self.batch, self.parts.take());
+        let mut capabilities = subject.backend.capabilities().clone();
+        capabilities.buffer_bytes = buffer_bytes.unwrap_or(capabilities.buffer_bytes);
+        let mut planner = Planner::new(capabilities, &subject.disabled);
+        let mut plan = planner.plan(self.g.finish(None)?, role, self.capacity())?;
+        // A state is as long as its longest buffer, so one that no step uses makes room for the
+        // guard, and changes no kernel. The reference has no buffers, and checks its own bounds.
+        for &(index, _) in parts.outputs.iter().filter(|_| !subject.is_reference()) {
+            parts.states[index].extend([POISON; GUARD]);
+            let (width, home) = (parts.states[index].len(), Home::State(index.to_string()));
+            let guarded = Buffer { rows: Dim::Fixed(1), width, element: Element::F32, home };
+            Arc::make_mut(&mut plan).buffers.push(guarded);
+        }
+
+        let mut executor = subject.backend.load(&[plan])?;
         for (index, words) in parts.states.iter().enumerate() {
             executor.write(&index.to_string(), 0, words)?;
         }
-        executor.submit(0, Counts::all(self.batch.rows))?;
+        executor.submit(0, Counts::all(rows))?;
         executor.wait()?;
-        let read = |&index: &usize| {
+        let read = |&(index, len): &(usize, usize)| {
             let mut words = vec![0; parts.states[index].len()];
             executor.read(&index.to_string(), &mut words)?;
-            Ok(words)
+            unguarded(&words, len)
         };
         parts.outputs.iter().map(read).collect()
+    }
+}
+
+/// The first `len` words as floats, if none after them has changed.
+fn unguarded(words: &[u32], len: usize) -> Result<Vec<f32>, Error> {
+    match words[len..].iter().position(|&word| word != POISON) {
+        Some(past) => Err(Error::Invalid(format!(
+            "word {} of an output of {len} was overwritten",
+            len + past
+        ))),
+        None => Ok(bytemuck::pod_collect_to_vec(&words[..len])),
     }
 }
 
@@ -213,29 +222,16 @@ pub(super) fn exact(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
     codes.into_iter().enumerate().map(element).collect()
 }
 
-/// The size of the difference over the size of the expected values. It is infinite if a guard was
-/// overwritten, an output was not, or a value is NaN.
-fn relative_error(expected: &[u32], actual: &[u32]) -> f64 {
-    let (mut difference, mut size) = (0.0, f64::MIN_POSITIVE);
-    for (&expected, &actual) in
-        expected.iter().zip(actual).filter(|&words| words != (&POISON, &POISON))
-    {
-        let [expected, actual] = [expected, actual].map(|word| f64::from(f32::from_bits(word)));
-        difference += (expected - actual).powi(2);
-        size += expected.powi(2);
-    }
-    if difference.is_nan() { f64::INFINITY } else { (difference / size).sqrt() }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn unwritten_outputs_and_overwritten_guards_fail() {
-        let [one, two] = [1.0_f32, 2.0].map(f32::to_bits);
-        assert_eq!(relative_error(&[two, POISON], &[one, POISON]), 0.5);
-        assert_eq!(relative_error(&[one, POISON], &[POISON, POISON]), f64::INFINITY);
-        assert_eq!(relative_error(&[one, POISON], &[one, one]), f64::INFINITY);
+        let one = 1.0_f32.to_bits();
+        let error = |words: [u32; 3]| unguarded(&words, 1).map(|x| relative_error(&[2.0], &x)).ok();
+        assert_eq!(error([one, POISON, POISON]), Some(0.5));
+        assert_eq!(error([POISON; 3]), Some(f64::INFINITY));
+        assert_eq!(error([one, POISON, one]), None);
     }
 }

@@ -1,24 +1,33 @@
 //! Checks every operation, format, fusion and family, on every backend and kernel path present,
-//! against the reference; and checks the promises about equal bits.
+//! against the reference and each other; and checks the promises about equal bits.
 
 mod attention;
 mod bits;
+mod case;
+mod comparison;
 mod families;
 mod graphs;
+mod measures;
 mod operations;
+#[cfg(test)]
+mod planted;
 mod products;
 mod sampling;
 mod tiny;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use comparison::{Comparison, compare};
+pub use measures::mean_divergence;
 use rayon::prelude::*;
 pub use tiny::tiny_model;
 use whipcrack_backend_cpu::Reference;
-use whipcrack_core::backend::{Backend, Capabilities, Device};
+use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
 use whipcrack_core::plan::Plan;
 
-use crate::{Blueprint, Error, Model, Options, backends};
+use self::case::{Case, Subject};
+use crate::{BackendChoice, Blueprint, Error, Model, Options, backends};
 
 /// One case's result on one kernel path.
 #[derive(Clone, Debug)]
@@ -28,8 +37,19 @@ pub struct Outcome {
     pub case: String,
     /// The device and the kernel path.
     pub device: Device,
-    /// What was measured, or why the case could not run.
-    pub result: Result<Deviation, String>,
+    /// What was found.
+    pub verdict: Verdict,
+}
+
+/// What became of a case.
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    /// How far it was from what is expected, and from the first path that passed, if any has.
+    Measured(Deviation, Option<Deviation>),
+    /// Why it gave no result.
+    Broken(String),
+    /// It is not run on this path.
+    Skipped,
 }
 
 /// How far a result was from the expected one.
@@ -44,28 +64,68 @@ pub struct Deviation {
     pub limit: f64,
 }
 
-impl Outcome {
-    /// Whether the case ran and was within its limit.
-    pub fn passed(&self) -> bool {
-        self.result.as_ref().is_ok_and(|deviation| deviation.value <= deviation.limit)
+impl Deviation {
+    fn passes(&self) -> bool {
+        self.value <= self.limit
     }
 }
 
-/// Runs the cases whose names contain `filter` on every path that the options allow, and shows
-/// `report` each outcome, path by path.
-pub fn run(options: &Options, filter: &str, mut report: impl FnMut(Outcome)) -> Result<(), Error> {
-    let cases: Vec<Case> = cases().into_iter().filter(|case| case.name.contains(filter)).collect();
+impl Verdict {
+    /// Whether the case broke or went over a limit.
+    pub fn is_failure(&self) -> bool {
+        match self {
+            Self::Measured(own, mutual) => !(own.passes() && mutual.iter().all(Deviation::passes)),
+            Self::Broken(_) => true,
+            Self::Skipped => false,
+        }
+    }
+}
+
+/// Runs the cases whose names contain `filter` on every kernel path of `choices`, or else of the
+/// options' backend, and shows `report` each outcome, path by path.
+pub fn run(
+    options: &Options,
+    choices: &[BackendChoice],
+    filter: &str,
+    report: impl FnMut(Outcome),
+) -> Result<(), Error> {
+    let options = &sharing_cores(options);
+    check(backends::paths(options, choices)?, options, filter, report)
+}
+
+/// Runs every case on the one kernel path that a session with these options takes.
+pub fn run_in_use(options: &Options, report: impl FnMut(Outcome)) -> Result<(), Error> {
+    check(vec![backends::open(&sharing_cores(options))?], options, "", report)
+}
+
+/// Cases run side by side, so each takes only enough threads to have to share out its work.
+fn sharing_cores(options: &Options) -> Options {
+    Options { threads: options.threads.or(Some(2)), ..options.clone() }
+}
+
+fn check(
+    paths: Vec<Arc<dyn Backend>>,
+    options: &Options,
+    filter: &str,
+    mut report: impl FnMut(Outcome),
+) -> Result<(), Error> {
+    let mut cases = cases();
+    cases.retain(|case| case.name.contains(filter));
     if cases.is_empty() {
         return Err(Error::Invalid(format!("no case has {filter:?} in its name")));
     }
-    for backend in backends::paths(options)? {
-        let subject = Subject { backend, disabled: options.disabled.clone() };
-        let outcome = |case: &Case| Outcome {
+    let mut seen = BTreeSet::new();
+    for backend in paths {
+        // A software GPU is slow, and its lesser paths differ from its first in a few kernels.
+        let Device { kind, uuid, .. } = *backend.device();
+        let thorough = seen.insert(uuid) || kind != Kind::Software;
+        let subject = Subject { backend, disabled: options.disabled.clone(), thorough };
+        let outcome = |case: &mut Case| Outcome {
             case: case.name.clone(),
             device: subject.backend.device().clone(),
-            result: (case.check)(&subject).map_err(|error| error.to_string()),
+            verdict: case.judge(&subject),
         };
-        cases.par_iter().map(outcome).collect::<Vec<_>>().into_iter().for_each(&mut report);
+        cases.par_iter_mut().map(outcome).collect::<Vec<_>>().into_iter().for_each(&mut report);
     }
     Ok(())
 }
@@ -92,44 +152,6 @@ fn cases() -> Vec<Case> {
     .into_iter()
     .flat_map(|cases| cases())
     .collect()
-}
-
-/// The backend under test, and the passes to leave out.
-struct Subject {
-    backend: Arc<dyn Backend>,
-    disabled: Vec<String>,
-}
-
-type Check = dyn Fn(&Subject) -> Result<Deviation, Error> + Send + Sync;
-
-struct Case {
-    name: String,
-    check: Box<Check>,
-}
-
-impl Case {
-    fn new(
-        name: impl Into<String>,
-        check: impl Fn(&Subject) -> Result<Deviation, Error> + Send + Sync + 'static,
-    ) -> Self {
-        Self { name: name.into(), check: Box::new(check) }
-    }
-}
-
-/// The mean Kullback-Leibler divergence of the rows of `actual` from those of `expected`, which are
-/// logits over a vocabulary of this size.
-pub fn mean_divergence(expected: &[f32], actual: &[f32], vocabulary: usize) -> f64 {
-    let log_softmax = |row: &[f32]| -> Vec<f64> {
-        let top = f64::from(row.iter().copied().fold(f32::MIN, f32::max));
-        let total = top + row.iter().map(|&x| (f64::from(x) - top).exp()).sum::<f64>().ln();
-        row.iter().map(|&x| f64::from(x) - total).collect()
-    };
-    assert_eq!(expected.len(), actual.len());
-    let rows = expected.chunks(vocabulary).zip(actual.chunks(vocabulary));
-    let divergence = |(p, q): (&[f32], &[f32])| -> f64 {
-        log_softmax(p).into_iter().zip(log_softmax(q)).map(|(p, q)| p.exp() * (p - q)).sum()
-    };
-    rows.map(divergence).sum::<f64>() / (expected.len() / vocabulary) as f64
 }
 
 /// Values of mean zero and deviation `scale`.

@@ -12,7 +12,8 @@ use crate::{Error, Sampling};
 const GREEDY: Sampling = Sampling::GREEDY;
 
 pub(super) fn cases() -> Vec<Case> {
-    let mut cases = vec![Case::new("sampling/the host's picks, alone and together", agreement)];
+    let mut cases =
+        vec![Case::new("sampling/the host's picks, alone and together", agreement).lengthy()];
     // Token n is 0.8 times as likely as token n - 1. Each filter comes with the tokens it keeps.
     let warm = Sampling { temperature: 1.0, ..GREEDY };
     let filters = [

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
 use whipcrack_core::graph::{Counts, Element, Op, PAGE};
-use whipcrack_core::plan::{Home, Memory, Plan, Role};
+use whipcrack_core::plan::{Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_planner::Planner;
 
 use super::pages::Budget;
-use super::profile::multiplied;
 use crate::backends::{self, RUN_AHEAD};
 use crate::forward::{self, Layout, Reach, state};
+use crate::tuning::{TUNING, Winners};
 use crate::{Error, Model, Options};
 
 /// The switch for keeping tables that are only looked up on the device, where there is room.
@@ -27,13 +27,14 @@ const MOST_SEQUENCES: usize = 256;
 const LOGITS_BYTES: usize = 128 << 20;
 
 /// A model's plans for one device: a session that is not loaded yet.
+#[derive(Clone)]
 pub struct Blueprint {
-    pub(super) backend: Arc<dyn Backend>,
+    pub(crate) backend: Arc<dyn Backend>,
     /// The prompt plan, then a decode plan for 1, 2, 4... rows.
     pub(crate) plans: Vec<Arc<Plan>>,
     pub(super) context: usize,
     pub(super) sequences: usize,
-    pub(super) vocabulary: usize,
+    pub(crate) vocabulary: usize,
     /// The tables whose rows the host looks up for each run.
     pub(super) host_tables: Vec<Tensor>,
     window: Option<usize>,
@@ -51,15 +52,17 @@ pub struct Footprint {
     pub cache: usize,
     /// Everything, temporaries included.
     pub total: usize,
-    /// The weights that decoding one token multiplies by.
-    pub read_per_token: usize,
 }
 
 impl Blueprint {
-    /// Picks the device and plans the model for it.
+    /// Picks the device and plans the model for it, with what [tuning](crate::tune) has found.
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
         let backend = backends::open(options)?;
-        Self::on(backend.clone(), backend.capabilities(), model, options)
+        let blueprint = Self::on(backend.clone(), backend.capabilities(), model, options)?;
+        if options.disabled.iter().any(|name| name == TUNING) {
+            return Ok(blueprint);
+        }
+        Ok(Winners::of(blueprint.device()).apply(blueprint))
     }
 
     /// Plans for a backend, as if it had these capabilities.
@@ -184,6 +187,16 @@ impl Blueprint {
         }
     }
 
+    /// The same plans, with the [schedule](Step::schedule) that `pick` gives each step.
+    pub(crate) fn scheduled(mut self, mut pick: impl FnMut(&Plan, &Step) -> usize) -> Self {
+        for plan in &mut self.plans {
+            let picks: Vec<usize> = plan.steps.iter().map(|step| pick(plan, step)).collect();
+            let steps = Arc::make_mut(plan).steps.iter_mut();
+            steps.zip(picks).for_each(|(step, schedule)| step.schedule = schedule);
+        }
+        self
+    }
+
     /// Pages in the cache of a layer that sees every position.
     pub(super) fn pages(&self) -> usize {
         self.context.div_ceil(PAGE)
@@ -223,16 +236,9 @@ impl Blueprint {
             .0
             .values()
             .filter(|(_, home)| matches!(home, Home::Constant(_) | Home::Packed(..)));
-        let decode = &self.plans[self.plan_for(Role::Decode, 1)];
         Footprint {
             weights: weights.map(|(bytes, _)| bytes).sum(),
             cache: caches.map(|buffer| buffer.bytes(self.plans[0].capacity)).sum(),
-            read_per_token: decode
-                .steps
-                .iter()
-                .flat_map(|step| multiplied(decode, step))
-                .map(|(buffer, _)| buffer.bytes(decode.capacity))
-                .sum(),
             total: self.backend.footprint(&self.plans),
         }
     }
@@ -262,7 +268,7 @@ impl Blueprint {
     }
 
     /// The index of the plan that runs a batch.
-    pub(super) fn plan_for(&self, role: Role, rows: usize) -> usize {
+    pub(crate) fn plan_for(&self, role: Role, rows: usize) -> usize {
         match role {
             Role::Prompt => 0,
             Role::Decode => 1 + rows.next_power_of_two().ilog2() as usize,

@@ -1,6 +1,7 @@
 //! A model loaded on a device, and the sequences that it is working on.
 
 mod blueprint;
+mod cached;
 mod generation;
 mod pages;
 mod profile;

@@ -1,15 +1,17 @@
-//! Where a step's time goes.
+//! Where a run's time goes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use whipcrack_core::graph::Counts;
-use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, Role, Step};
+use whipcrack_core::plan::{Home, Kernel, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 
 use super::{Sequence, Session};
 use crate::Error;
+use crate::measure::work::Work;
 
-/// The device's time for one step of a plan, run on its own.
+/// The device's time for one step of a plan.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepTime {
@@ -17,72 +19,100 @@ pub struct StepTime {
     pub label: String,
     /// How long it took.
     pub time: Duration,
-    /// The bytes of weights that it multiplies by.
-    pub weight_bytes: usize,
-    /// Twice the multiplications in its products.
+    /// The bytes that it has to read and write.
+    pub bytes: usize,
+    /// Twice the multiplications in its products and its attention.
     pub operations: usize,
 }
 
+/// One run of a plan, with the time of each step.
+pub(crate) struct Timed {
+    pub plan: Arc<Plan>,
+    pub times: Vec<Duration>,
+    counts: Counts,
+    positions: Vec<usize>,
+}
+
 impl Session {
-    /// Times each step of one run of `rows` tokens at the end of a sequence, which stays as it is.
-    /// A prompt is cut to one chunk, and decoding to one row. Some backends time no steps.
+    /// Times each step of one run at the ends of some sequences, which stay as they are: a chunk of
+    /// up to `tokens` for the first if the role is a prompt's, or else a token for each. Some
+    /// backends time no steps.
     pub fn profile(
         &mut self,
-        sequence: &Sequence,
+        sequences: &[&Sequence],
         role: Role,
-        rows: usize,
+        tokens: usize,
     ) -> Result<Vec<StepTime>, Error> {
-        let index = self.blueprint.plan_for(role, 1);
+        let Timed { plan, times, counts, positions } = self.time_steps(sequences, role, tokens)?;
+        let ran = plan.steps.iter().zip(times).filter(|(step, _)| step.rows.len(counts) > 0);
+        let describe = |(step, time)| {
+            let Work { bytes, operations } = Work::of(&plan, step, counts, &positions);
+            StepTime { label: label(&plan, step), time, bytes, operations }
+        };
+        Ok(ran.map(describe).collect())
+    }
+
+    pub(crate) fn time_steps(
+        &mut self,
+        sequences: &[&Sequence],
+        role: Role,
+        tokens: usize,
+    ) -> Result<Timed, Error> {
+        if !(1..=self.blueprint.sequences).contains(&sequences.len()) {
+            return Err(Error::Invalid("name each sequence to profile once".into()));
+        }
+        let index = self.blueprint.plan_for(role, sequences.len());
         let plan = self.blueprint.plans[index].clone();
-        let rows = rows.clamp(1, plan.capacity.tokens);
-        let start = self.sequences.claim(sequence)?.next(rows)?;
-        let sampled = self.write_sampling(&[(sequence, start + rows - 1)])?;
-        let counts = Counts { tokens: rows, outputs: 1, sampled };
-        let tokens: Vec<u32> =
-            (0..counts.tokens).map(|row| (row % self.blueprint.vocabulary) as u32).collect();
-        self.write_prompt(sequence, start, &tokens, &[counts.tokens as u32 - 1])?;
+        let (sequences, each) = match role {
+            Role::Prompt => (&sequences[..1], tokens.clamp(1, plan.capacity.tokens)),
+            Role::Decode => (sequences, 1),
+        };
+        let rows = sequences.len() * each;
+        let tokens = Vec::from_iter((0..rows).map(|row| (row % self.blueprint.vocabulary) as u32));
+        let (mut positions, mut outputs) = (Vec::new(), Vec::new());
+        for &sequence in sequences {
+            let start = self.sequences.claim(sequence)?.next(each)?;
+            self.write_prompt(sequence, start, &tokens[..each], &[each as u32 - 1])?;
+            positions.extend(start..start + each);
+            outputs.push((sequence, start + each - 1));
+        }
+        if role == Role::Decode {
+            self.start_decoding(&outputs, &tokens)?;
+        }
+        let sampled = self.write_sampling(&outputs)?;
+        let counts = Counts { tokens: rows, outputs: outputs.len(), sampled };
         self.logit_rows = 0;
-        let times = self.executor.profile(index, counts)?;
-        Ok(plan
-            .steps
-            .iter()
-            .zip(times)
-            .filter(|(step, _)| step.rows.len(counts) > 0)
-            .map(|(step, time)| describe(&plan, step, counts, time))
-            .collect())
+        Ok(Timed { plan, times: self.executor.profile(index, counts)?, counts, positions })
     }
 }
 
-fn describe(plan: &Plan, step: &Step, counts: Counts, time: Duration) -> StepTime {
-    let (mut label, mut weight_bytes, mut operations) = (step.rows.to_string(), 0, 0);
-    label += match &step.kernel {
-        Kernel::Rows(rows) if rows.reductions.is_empty() => " elementwise",
-        Kernel::Rows(_) => " reduction",
-        Kernel::Product(_) => " x",
-        Kernel::Gather(_) => " gather",
-        Kernel::Attention(_) => " attention",
-        Kernel::ArgMax(_) => " argmax",
-        Kernel::Largest(_) => " largest",
+fn label(plan: &Plan, step: &Step) -> String {
+    let what = match &step.kernel {
+        Kernel::Rows(rows) if rows.reductions.is_empty() => format!("elementwise {}", rows.width),
+        Kernel::Rows(rows) => format!("reduction {}", rows.width),
+        Kernel::Product(_) => {
+            let weights = multiplied(plan, step).map(|tensor| {
+                let module = tensor.name.rsplit('.').nth(1).unwrap_or(&tensor.name);
+                format!(" {module}:{}", tensor.format.name)
+            });
+            format!("x{}", String::from_iter(weights))
+        }
+        Kernel::Gather(_) => "gather".into(),
+        Kernel::Attention(attention) if attention.window.is_some() => "sliding attention".into(),
+        Kernel::Attention(_) => "attention".into(),
+        Kernel::ArgMax(_) => "argmax".into(),
+        Kernel::Largest(_) => "largest".into(),
     };
-    for (buffer, tensor) in multiplied(plan, step) {
-        let module = tensor.name.rsplit('.').nth(1).unwrap_or(&tensor.name);
-        label += &format!(" {module}:{}", tensor.format.name);
-        weight_bytes += buffer.bytes(counts);
-        operations += 2 * step.rows.len(counts) * tensor.rows() * tensor.width();
-    }
-    StepTime { label, time, weight_bytes, operations }
+    format!("{} {what}", step.rows)
 }
 
 /// The weights that a step multiplies by, each once.
-pub(super) fn multiplied<'p>(
-    plan: &'p Plan,
-    step: &Step,
-) -> impl Iterator<Item = (&'p Buffer, &'p Tensor)> {
+pub(super) fn multiplied<'p>(plan: &'p Plan, step: &Step) -> impl Iterator<Item = &'p Tensor> {
     let mut operands =
         if let Kernel::Product(_) = step.kernel { step.kernel.operands() } else { Vec::new() };
     operands.dedup();
     operands.into_iter().filter_map(|id| match &plan[id].home {
-        Home::Packed(tensor, _) => Some((&plan[id], tensor)),
+        Home::Packed(tensor, _) => Some(tensor),
         _ => None,
     })
 }

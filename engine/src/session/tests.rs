@@ -95,7 +95,7 @@ fn prefill_runs_what_feeds_no_cache_for_output_rows_alone() {
     let blueprint = blueprint("gemma4", &Options::default());
     let plan = &blueprint.plans[blueprint.plan_for(Role::Prompt, 1)];
     let steps = plan.steps.iter().filter(|step| step.rows == Dim::Tokens);
-    let weights = steps.flat_map(|step| multiplied(plan, step)).map(|(_, tensor)| &tensor.name);
+    let weights = steps.flat_map(|step| multiplied(plan, step)).map(|tensor| &tensor.name);
     let past_the_first =
         weights.filter(|name| name.starts_with("blk.") && !name.starts_with("blk.0"));
     assert_eq!(Vec::from_iter(past_the_first), ["blk.1.attn_k.weight"]);

@@ -1,0 +1,155 @@
+//! `whip bench`: llama-bench's tests, with decoding timed as real generation.
+
+mod ablation;
+mod host;
+mod markdown;
+mod peer;
+mod profile;
+mod provenance;
+mod report;
+mod runner;
+mod suite;
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use whipcrack_engine::{Model, Role, measure};
+
+use self::host::MemoryWatch;
+use self::peer::PeerFlags;
+use self::profile::Profile;
+use self::provenance::Provenance;
+use self::report::{FirstToken, Memory, Report, Speed, Spread, Start};
+pub use self::runner::filler;
+use self::runner::{Runner, Workload};
+use self::suite::{Suite, SuiteFlags, Test};
+use crate::args::Setup;
+use crate::sampling::SamplingFlags;
+
+#[derive(clap::Args)]
+pub struct Bench {
+    #[command(flatten)]
+    suite: SuiteFlags,
+    /// Run the tests again without each optimization in turn, or each of those named
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', num_args = 0..)]
+    ablate: Option<Vec<String>>,
+    /// Show the device's time, bytes and FLOP for each kind of step
+    #[arg(long)]
+    profile: bool,
+    /// Profile, and write every step to this file as a Chrome trace
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Add the machine, the build, the model's hash and conformance, for pasting into an issue
+    #[arg(long)]
+    report: bool,
+    /// Print JSON in place of Markdown
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    peer: PeerFlags,
+    #[command(flatten)]
+    setup: Setup,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+impl Bench {
+    pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        let suite = self.suite.suite(self.sampling.sampling(0.0))?;
+        self.ablate.iter().flatten().try_for_each(|name| ablation::check(name))?;
+        self.peer.check()?;
+        let create = |path: &PathBuf| {
+            File::create(path).map_err(|error| anyhow!("{}: {error}", path.display()))
+        };
+        let trace = self.trace.as_ref().map(create).transpose()?;
+        let path = self.setup.source.path()?;
+
+        let (start, watch) = (Instant::now(), MemoryWatch::start());
+        let model = Model::open(&path)?;
+        let workload = Workload::new(&model, self.setup.options(&model), &suite)?;
+        let mut runner = Runner::load(&workload)?;
+        let (load, device) = (start.elapsed(), runner.blueprint().device().clone());
+        eprintln!("{device}");
+        runner.first_token()?;
+        let start = Start { load: load.as_secs_f64(), first_token: start.elapsed().as_secs_f64() };
+        let host = watch.finish();
+
+        let first_tokens = first_tokens(&mut runner, &suite)?;
+        let (mut speeds, mut profiles, mut peer) = (Vec::new(), Vec::new(), None);
+        let mut memory = Memory::of(runner.blueprint(), host);
+        for tests in suite.tests.chunk_by(|a, b| a.depth == b.depth) {
+            for &test in tests {
+                speeds.push(speed(&mut runner, test)?);
+                if self.profile || trace.is_some() {
+                    profiles.push(Profile::take(&mut runner, test)?);
+                }
+            }
+            memory.update(runner.blueprint());
+            let latest = speeds.len() - tests.len();
+            if let Some(turn) = self.peer.turn(&path, &workload, &device, &speeds[latest..]) {
+                let build;
+                (runner, build) = runner.beside(|| turn.run(&mut speeds[latest..]))?;
+                peer = Some(build);
+            }
+        }
+        let ablations = match &self.ablate {
+            Some(names) => ablation::run(runner, names, &speeds)?,
+            None => {
+                drop(runner);
+                Vec::new()
+            }
+        };
+        let options = &workload.options;
+        let bandwidth = speeds.iter().any(|speed| speed.bytes_per_second.is_some());
+        let bandwidth = bandwidth.then(|| measure::bandwidth(options)).transpose()?;
+        speeds.iter_mut().for_each(|speed| speed.compare_with(bandwidth));
+        if let Some(file) = trace {
+            profile::write_trace(file, &profiles)?;
+        }
+
+        let report = Report {
+            model: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            device: device.to_string(),
+            provenance: self
+                .report
+                .then(|| Provenance::gather(&path, &device, options))
+                .transpose()?,
+            peer,
+            start,
+            memory,
+            bandwidth,
+            speeds,
+            first_tokens,
+            ablations,
+            profiles,
+        };
+        match self.json {
+            true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
+            false => markdown::write(out, &report)?,
+        }
+        Ok(())
+    }
+}
+
+fn speed(runner: &mut Runner, test: Test) -> Result<Speed> {
+    let rate = runner.rate(test)?;
+    eprintln!("{test}: {:.1} tok/s", rate.median);
+    let bytes = (test.role == Role::Decode).then(|| {
+        let step = measure::decode_bytes(runner.blueprint(), test.sequences, test.middle());
+        step as f64 * rate.median / test.sequences as f64
+    });
+    Ok(Speed::new(test, rate, bytes))
+}
+
+fn first_tokens(runner: &mut Runner, suite: &Suite) -> Result<Vec<FirstToken>> {
+    let measure = |&[reused, cold]: &[Test; 2]| {
+        let (prefix, added) = (reused.depth, reused.tokens);
+        let (cold, reused) = (Spread::of(runner.times(cold)?), Spread::of(runner.times(reused)?));
+        eprintln!("first token at {prefix}+{added}: {:.1} ms", reused.median * 1e3);
+        Ok(FirstToken { prefix, added, reused, cold })
+    };
+    suite.turns.iter().map(measure).collect()
+}

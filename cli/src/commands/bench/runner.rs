@@ -1,0 +1,158 @@
+//! A loaded model, and the timing of tests on it.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use whipcrack_core::graph::PAGE;
+use whipcrack_engine::{
+    Blueprint, Error, Model, Options, Role, Sampling, Sequence, Session, StepTime,
+};
+
+use super::report::Spread;
+use super::suite::{Suite, Test};
+
+/// The prompt that the time from the start to the first token is taken with.
+const GREETING: usize = 16;
+
+/// Arbitrary tokens, the same in every run.
+pub fn filler(model: &Model, len: usize) -> Vec<u32> {
+    (0..len).map(|n| (n * 7919 % model.vocabulary()) as u32).collect()
+}
+
+/// A suite, and a model with options that make room for it.
+#[derive(Clone)]
+pub struct Workload<'a> {
+    pub model: &'a Model,
+    pub options: Options,
+    pub suite: &'a Suite,
+}
+
+impl<'a> Workload<'a> {
+    pub fn new(model: &'a Model, options: Options, suite: &'a Suite) -> Result<Self> {
+        let mut workload = Self { model, options, suite };
+        let room = |test: &Test| test.sequences * workload.limit(test.sequences);
+        let needed = suite.all().map(room).max().unwrap_or_default();
+        let available = *workload.options.context.get_or_insert(needed);
+        ensure!(
+            needed <= available.next_multiple_of(PAGE),
+            Error::ContextFull { needed, available }
+        );
+        workload.options.context = Some(available.max(needed));
+        workload.options.sequences = suite.all().map(|test| test.sequences).max().unwrap_or(1);
+        Ok(workload)
+    }
+
+    /// The positions to reserve for each of so many sequences. Lone ones all get the same, and
+    /// batched ones too, so that what one test has filled serves the next.
+    fn limit(&self, sequences: usize) -> usize {
+        let alike = self.suite.all().filter(|test| (test.sequences > 1) == (sequences > 1));
+        alike.map(|test| test.end()).fold(GREETING, usize::max).next_multiple_of(PAGE)
+    }
+}
+
+pub struct Runner<'a> {
+    pub workload: &'a Workload<'a>,
+    session: Session,
+    sequences: Vec<Sequence>,
+    /// That of each of the sequences.
+    limit: usize,
+    /// The n-th sequence's text starts at the n-th token.
+    text: Vec<u32>,
+}
+
+impl<'a> Runner<'a> {
+    pub fn load(workload: &'a Workload) -> Result<Self> {
+        let session = Session::new(workload.model, &workload.options)?;
+        let text =
+            filler(workload.model, session.blueprint().context() + workload.options.sequences);
+        Ok(Self { workload, session, sequences: Vec::new(), limit: 0, text })
+    }
+
+    pub fn blueprint(&self) -> &Blueprint {
+        self.session.blueprint()
+    }
+
+    /// Lets another program load the same model, and makes way for it unless there is ample room.
+    pub fn beside<T>(self, other: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
+        let (workload, blueprint) = (self.workload, self.blueprint());
+        let roomy =
+            blueprint.device().memory.is_some_and(|all| all > 3 * blueprint.footprint().total);
+        let kept = roomy.then_some(self);
+        let result = other()?;
+        Ok((kept.map_or_else(|| Self::load(workload), Ok)?, result))
+    }
+
+    pub fn first_token(&mut self) -> Result<()> {
+        self.time(Test::prompt(GREETING as u32, 0)).map(drop)
+    }
+
+    /// Tokens a second, of all sequences together.
+    pub fn rate(&mut self, test: Test) -> Result<Spread> {
+        let tokens = (test.tokens * test.sequences) as f64;
+        Ok(Spread::of(self.times(test)?.into_iter().map(|seconds| tokens / seconds).collect()))
+    }
+
+    /// The seconds of each repetition.
+    pub fn times(&mut self, test: Test) -> Result<Vec<f64>> {
+        self.time(test)?;
+        (0..self.workload.suite.repetitions).map(|_| self.time(test)).collect()
+    }
+
+    /// The steps of several runs: the first chunk of a prompt, or the middle token of an answer.
+    pub fn profile(&mut self, test: Test) -> Result<Vec<Vec<StepTime>>> {
+        self.seek(test, if test.role == Role::Prompt { test.depth } else { test.middle() })?;
+        let batch = Vec::from_iter(&self.sequences[..test.sequences]);
+        let mut run = || Ok(self.session.profile(&batch, test.role, test.tokens)?);
+        run()?;
+        (0..self.workload.suite.repetitions).map(|_| run()).collect()
+    }
+
+    /// Every token is picked and reaches the host.
+    fn time(&mut self, test: Test) -> Result<f64> {
+        self.seek(test, test.depth)?;
+        let Self { session, sequences, text, .. } = self;
+        let (first, mut start) = (&sequences[0], Instant::now());
+        match (test.role, test.sequences) {
+            (Role::Prompt, _) => {
+                let kept = session.reuse(first, &text[..test.end()])?;
+                ensure!(kept == test.depth, "{test} reused {kept} tokens, so its time is wrong");
+                session.prefill(first, &text[kept..test.end()])?;
+            }
+            (Role::Decode, 1) => {
+                let mut answer = session.generate(first, &text[test.depth..=test.depth])?;
+                start = Instant::now();
+                answer.by_ref().take(1 + test.tokens).try_for_each(|token| token.map(drop))?;
+                // Dropping the answer waits for the step that ran ahead.
+                return Ok(start.elapsed().as_secs_f64());
+            }
+            (Role::Decode, count) => {
+                let mut tokens = text[test.depth..][..count].to_vec();
+                for _ in 0..test.tokens {
+                    tokens = session.decode(&Vec::from_iter(sequences.iter().zip(tokens)))?;
+                }
+            }
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// Leaves `depth` tokens in each of a test's sequences, prefilling only those that it lacks.
+    fn seek(&mut self, test: Test, depth: usize) -> Result<()> {
+        let (session, limit) = (&mut self.session, self.workload.limit(test.sequences));
+        if std::mem::replace(&mut self.limit, limit) != limit {
+            self.sequences.drain(..).for_each(|sequence| session.release(sequence));
+        }
+        while self.sequences.len() < test.sequences {
+            self.sequences.push(session.admit(limit, Sampling::GREEDY)?);
+        }
+        let sampling = if test.sampled { &self.workload.suite.sampling } else { &Sampling::GREEDY };
+        for (n, sequence) in self.sequences[..test.sequences].iter().enumerate() {
+            let text = &self.text[n..];
+            let kept = session.reuse(sequence, &text[..=depth])?;
+            if kept < depth {
+                session.prefill(sequence, &text[kept..depth])?;
+            }
+            session.set_sampling(sequence, sampling.clone())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! Faults planted in a sound backend, which the cases must find.
+
+use whipcrack_backend_cpu::Cpu;
+use whipcrack_core::backend::{self, Executor};
+use whipcrack_core::expr::{Prim, Type};
+use whipcrack_core::plan::{Kernel, Step};
+
+use super::*;
+
+/// The CPU, claiming two schedules, and with each step changed before it is compiled.
+struct Faulty {
+    cpu: Cpu,
+    capabilities: Capabilities,
+    fault: fn(&mut Step),
+}
+
+impl Backend for Faulty {
+    fn device(&self) -> &Device {
+        self.cpu.device()
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, backend::Error> {
+        let mut plans = plans.to_vec();
+        plans.iter_mut().flat_map(|plan| &mut Arc::make_mut(plan).steps).for_each(self.fault);
+        self.cpu.load(&plans)
+    }
+}
+
+/// Whether each of the cases that `filter` names fails.
+fn failures(filter: &str, fault: fn(&mut Step)) -> Vec<bool> {
+    let (cpu, mut failures) = (Cpu::new(Some(1)), Vec::new());
+    let capabilities = Capabilities { schedules: 2, ..cpu.capabilities().clone() };
+    let path = Arc::new(Faulty { cpu, capabilities, fault });
+    let report = |outcome: Outcome| failures.push(outcome.verdict.is_failure());
+    check(vec![path], &Options::default(), filter, report).unwrap();
+    failures
+}
+
+fn scale_products(step: &mut Step, factor: f32) {
+    if let Kernel::Product(product) = &mut step.kernel {
+        let stores = product.segments.iter_mut().flat_map(|segment| &mut segment.stores);
+        for store in stores.filter(|store| store.value.ty() == Type::F32) {
+            store.value = store.value.binary(Prim::Mul, factor);
+        }
+    }
+}
+
+const PRODUCTS: &str = "format/Q4_K product";
+
+#[test]
+fn a_product_that_is_slightly_off_fails() {
+    assert_eq!(failures(PRODUCTS, |_| ()), [false; 3]);
+    assert_eq!(failures(PRODUCTS, |step| scale_products(step, 1.02)), [true; 3]);
+}
+
+#[test]
+fn an_output_that_is_never_written_fails() {
+    let fault = |step: &mut Step| {
+        if let Kernel::Product(product) = &mut step.kernel {
+            product.segments[0].width -= 1;
+        }
+    };
+    assert_eq!(failures(PRODUCTS, fault), [true; 3]);
+}
+
+#[test]
+fn a_schedule_that_changes_a_bit_fails() {
+    const CASE: &str = "every schedule, llama";
+    let fault = |step: &mut Step| scale_products(step, 1.0 + step.schedule as f32 * f32::EPSILON);
+    assert_eq!([failures(CASE, |_| ()), failures(CASE, fault)], [[false], [true]]);
+}

@@ -1,0 +1,44 @@
+//! What `whip bench` measures besides a session's speed. It is no part of the stable API.
+
+mod bandwidth;
+pub(crate) mod work;
+
+use std::time::{Duration, Instant};
+
+pub use bandwidth::bandwidth;
+use whipcrack_core::graph::Counts;
+use whipcrack_planner::Planner;
+
+use self::work::Work;
+use crate::{Blueprint, Error, Options, Role, backends};
+
+/// The bytes that are taken of the device's memory now, by its driver's count.
+pub fn memory_in_use(blueprint: &Blueprint) -> Option<usize> {
+    blueprint.backend.memory_in_use()
+}
+
+/// The bytes that one greedy decode step moves for this many sequences, each at this position.
+pub fn decode_bytes(blueprint: &Blueprint, sequences: usize, position: usize) -> usize {
+    let plan = &blueprint.plans[blueprint.plan_for(Role::Decode, sequences)];
+    let (counts, positions) = (Counts { sampled: 0, ..Counts::all(sequences) }, [position]);
+    let positions = positions.repeat(sequences);
+    plan.steps.iter().map(|step| Work::of(plan, step, counts, &positions).bytes).sum()
+}
+
+/// The [switches](crate::switches) that can change how these plans run.
+pub fn switches(blueprint: &Blueprint) -> Vec<&'static str> {
+    backends::switches_of(blueprint.device())
+}
+
+/// What every run of so many rows would spend on planning, were its plan not kept.
+pub fn planning_time(
+    blueprint: &Blueprint,
+    options: &Options,
+    role: Role,
+    rows: usize,
+) -> Result<Duration, Error> {
+    let (plan, start) = (&blueprint.plans[blueprint.plan_for(role, rows)], Instant::now());
+    let mut planner = Planner::new(blueprint.backend.capabilities().clone(), &options.disabled);
+    planner.plan((*plan.graph).clone(), role, plan.capacity)?;
+    Ok(start.elapsed())
+}

@@ -1,0 +1,60 @@
+//! The least memory traffic and arithmetic that a step needs.
+
+use whipcrack_core::expr::BufferId;
+use whipcrack_core::graph::Counts;
+use whipcrack_core::plan::{Attention, Home, Kernel, Plan, Role, Step};
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Work {
+    /// Read or written, each once.
+    pub bytes: usize,
+    /// Twice the multiplications in products and in attention.
+    pub operations: usize,
+}
+
+impl Work {
+    /// For a batch whose tokens are at these positions.
+    pub fn of(plan: &Plan, step: &Step, counts: Counts, positions: &[usize]) -> Self {
+        let (rows, kernel) = (step.rows.len(counts), &step.kernel);
+        if rows == 0 {
+            return Self::default();
+        }
+        // Of a table or a cache, each of the step's rows touches one. Products read whole matrices.
+        let touched = |id: BufferId| {
+            let (bytes, len) = (plan[id].bytes(counts), plan[id].rows.len(counts));
+            match (kernel, &plan[id].home) {
+                (Kernel::Product(_), Home::Packed(..)) => bytes,
+                _ => bytes / len.max(1) * len.min(rows),
+            }
+        };
+        let mut buffers = &kernel.reads() | &kernel.writes();
+        let own = match kernel {
+            Kernel::Product(product) => {
+                let columns = product.segments.iter().map(|s| s.width * s.operands.len());
+                let operations = 2 * rows * plan[product.input].width * columns.sum::<usize>();
+                Self { bytes: 0, operations }
+            }
+            Kernel::Attention(attention) => {
+                buffers.retain(|id| ![attention.keys, attention.values].contains(id));
+                Self::attending(plan, attention, &positions[positions.len() - rows..])
+            }
+            _ => Self::default(),
+        };
+        Self { bytes: own.bytes + buffers.into_iter().map(touched).sum::<usize>(), ..own }
+    }
+
+    fn attending(plan: &Plan, attention: &Attention, positions: &[usize]) -> Self {
+        let seen = |position: &usize| attention.window.unwrap_or(usize::MAX).min(position + 1);
+        let pairs: usize = positions.iter().map(seen).sum();
+        // The rows of a prompt share their cells.
+        let cells = match plan.role {
+            Role::Prompt => seen(&positions[0]) + positions.len() - 1,
+            Role::Decode => pairs,
+        };
+        let cell = |id: BufferId| plan[id].element.size_of(plan[id].width);
+        Self {
+            bytes: cells * (cell(attention.keys) + cell(attention.values)),
+            operations: 4 * pairs * plan[attention.queries].width,
+        }
+    }
+}
