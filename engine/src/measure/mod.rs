@@ -10,11 +10,12 @@ use whipcrack_core::graph::Counts;
 use whipcrack_planner::Planner;
 
 use self::work::Work;
-use crate::{Blueprint, Error, Options, Role, backends};
+use crate::{Blueprint, Error, Kind, Options, Role, backends};
 
 /// The bytes that are taken of the device's memory now, by its driver's count.
 pub fn memory_in_use(blueprint: &Blueprint) -> Option<usize> {
-    blueprint.backend.memory_in_use()
+    // A software GPU counts the whole machine's.
+    blueprint.backend.memory_in_use().filter(|_| blueprint.device().kind != Kind::Software)
 }
 
 /// The bytes that one greedy decode step moves for this many sequences, each at this position.

@@ -29,7 +29,7 @@ pub struct StepTime {
 pub(crate) struct Timed {
     pub plan: Arc<Plan>,
     pub times: Vec<Duration>,
-    counts: Counts,
+    pub counts: Counts,
     positions: Vec<usize>,
 }
 

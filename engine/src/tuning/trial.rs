@@ -43,7 +43,8 @@ impl Trial {
             let runs = (0..WARM_UP + RUNS).map(|_| session.time_steps(&batch, role, rows));
             let runs = runs.collect::<Result<Vec<_>, _>>()?;
             let (plan, mut shapes) = (&runs[0].plan, BTreeMap::new());
-            for (index, step) in plan.steps.iter().enumerate() {
+            let steps = plan.steps.iter().enumerate();
+            for (index, step) in steps.filter(|(_, step)| step.rows.len(runs[0].counts) > 0) {
                 let Times(sums) = shapes.entry(shape(plan, step)).or_insert(Times(vec![0.0; RUNS]));
                 for (sum, run) in sums.iter_mut().zip(&runs[WARM_UP..]) {
                     *sum += run.times.get(index).map_or(0.0, Duration::as_secs_f64);
