@@ -2,15 +2,14 @@
 
 use std::fs;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use libtest_mimic::Trial;
 use whipcrack_engine::conform::{mean_divergence, tiny_model};
-use whipcrack_engine::{hub, switches};
+use whipcrack_engine::switches;
 
 use crate::support::{
-    Finished, Outcome, Run, Skipped, VOCABULARY, always, assert_has, devices_of, file_of,
-    tiny_file, trial, whip,
+    FETCHED, Finished, Outcome, REAL_MODEL, Run, Skipped, VOCABULARY, always, assert_has,
+    devices_of, file_of, tiny_file, trial, whip,
 };
 
 pub fn trials() -> Vec<Trial> {
@@ -32,20 +31,6 @@ pub fn trials() -> Vec<Trial> {
         always("commands::bad_usage", bad_usage),
     ]
 }
-
-const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
-/// Only a Hub that is out of reach is a reason to skip.
-static FETCHED: LazyLock<Outcome> = LazyLock::new(|| {
-    use hub::Error::{Network, Offline, Refused};
-    match hub::fetch(REAL_MODEL, &mut |_, _, _| {}) {
-        Ok(_) => Ok(()),
-        Err(error @ (Network { .. } | Offline(_) | Refused { .. })) => {
-            Err(Skipped(error.to_string()))
-        }
-        Err(error) => panic!("{error}"),
-    }
-});
 
 fn real_model_answers(backend: &str) -> Outcome {
     devices_of(backend)?;

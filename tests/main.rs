@@ -10,6 +10,7 @@ mod kernels;
 mod models;
 mod ptx;
 mod support;
+mod trials;
 
 use std::process::ExitCode;
 

@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use whipcrack_core::backend::{Arithmetic, Backend, Capabilities, Device, Error, Executor, Kind};
+use whipcrack_core::backend::{
+    Arithmetic, Backend, Capabilities, Device, Error, Executor, Filled, Kind,
+};
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Counts, Dim, Element};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan};
@@ -23,12 +25,28 @@ use crate::weights::Weights;
 pub struct Cpu {
     device: Device,
     capabilities: Capabilities,
-    threads: usize,
+    crews: Arc<Crews>,
     load: Box<Loader>,
 }
 
+/// The pools that no run is using. Many loaded plans need no more threads than run at once.
+struct Crews {
+    threads: usize,
+    idle: Mutex<Vec<Pool<Workspace>>>,
+}
+
+impl Crews {
+    fn lend(&self, work: impl FnOnce(&mut Pool<Workspace>)) {
+        let idle = || self.idle.lock().expect("nothing panics while it holds the list");
+        let found = idle().pop();
+        let mut pool = found.unwrap_or_else(|| Pool::new(self.threads));
+        work(&mut pool);
+        idle().push(pool);
+    }
+}
+
 /// [`Runner::load`] for one instruction set.
-type Loader = dyn Fn(&[Arc<Plan>], usize) -> Result<Runner, Error> + Send + Sync;
+type Loader = dyn Fn(&[Arc<Plan>], &Arc<Crews>, &Filled) -> Result<Runner, Error> + Send + Sync;
 
 impl Cpu {
     /// Uses the best instructions that the processor has, and by default a thread for each of the
@@ -79,8 +97,8 @@ impl Cpu {
                 prompt: arithmetic,
                 decode: arithmetic,
             },
-            threads,
-            load: Box::new(move |plans, threads| Runner::load(simd, plans, threads)),
+            crews: Arc::new(Crews { threads, idle: Mutex::default() }),
+            load: Box::new(move |plans, crews, filled| Runner::load(simd, plans, crews, filled)),
         }
     }
 }
@@ -109,7 +127,15 @@ impl Backend for Cpu {
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        Ok(Box::new((self.load)(plans, self.threads)?))
+        self.load_watched(plans, &|_| ())
+    }
+
+    fn load_watched(
+        &self,
+        plans: &[Arc<Plan>],
+        filled: &Filled,
+    ) -> Result<Box<dyn Executor>, Error> {
+        Ok(Box::new((self.load)(plans, &self.crews, filled)?))
     }
 }
 
@@ -118,7 +144,7 @@ fn largest_partials(plans: &[Arc<Plan>]) -> usize {
 }
 
 struct Runner {
-    pool: Pool<Workspace>,
+    crews: Arc<Crews>,
     regions: HashMap<Allocation, Arc<Region>>,
     plans: Vec<Compiled>,
     results: VecDeque<Vec<u32>>,
@@ -132,12 +158,22 @@ struct Compiled {
 }
 
 impl Runner {
-    fn load(simd: impl Simd, plans: &[Arc<Plan>], threads: usize) -> Result<Self, Error> {
+    fn load(
+        simd: impl Simd,
+        plans: &[Arc<Plan>],
+        crews: &Arc<Crews>,
+        filled: &Filled,
+    ) -> Result<Self, Error> {
         // Everything is mapped before anything is filled, so that neighbours can share huge pages.
         let (mut regions, mut packed) = (HashMap::new(), Vec::new());
         for (allocation, (bytes, home)) in Memory::of(plans).0 {
             if let Home::Packed(tensor, _) = home {
-                packed.push((allocation, tensor, memory::allocate(Weights::size_of(tensor))?));
+                packed.push((
+                    allocation,
+                    home,
+                    tensor,
+                    memory::allocate(Weights::size_of(tensor))?,
+                ));
                 continue;
             }
             let region = Region::new(bytes.next_multiple_of(4))?;
@@ -145,10 +181,14 @@ impl Runner {
                 region.put(0, &tensor.to_f32());
             }
             regions.insert(allocation, region);
+            filled(home);
         }
         let partials = &Region::new(largest_partials(plans))?;
-        let fill =
-            |(allocation, tensor, tiles)| (allocation, Arc::new(Weights::new(tensor, tiles)));
+        let fill = |(allocation, home, tensor, tiles)| {
+            let weights = Arc::new(Weights::new(tensor, tiles));
+            filled(home);
+            (allocation, weights)
+        };
         let packed: HashMap<Allocation, Arc<Weights>> = packed.into_iter().map(fill).collect();
 
         let compile = |plan: &Arc<Plan>| {
@@ -162,7 +202,7 @@ impl Runner {
                     weights.insert(id, packed[&buffer.allocation()].clone());
                 }
             }
-            let context = Context { simd, threads, plan, views, weights, partials };
+            let context = Context { simd, threads: crews.threads, plan, views, weights, partials };
             let steps = plan.steps.iter().map(|step| Ok((step.rows, context.compile(step)?)));
             Ok(Compiled {
                 capacity: plan.capacity,
@@ -171,7 +211,9 @@ impl Runner {
             })
         };
         let plans = plans.iter().map(compile).collect::<Result<_, Error>>()?;
-        Ok(Self { pool: Pool::new(threads), regions, plans, results: VecDeque::new() })
+        // The threads start at load, like all else.
+        crews.lend(|_| ());
+        Ok(Self { crews: crews.clone(), regions, plans, results: VecDeque::new() })
     }
 
     /// Runs a plan's steps, calling `done` after each.
@@ -181,12 +223,14 @@ impl Runner {
             .iter()
             .all(|dim| dim.len(counts) <= dim.len(*capacity));
         assert!(fits, "{counts:?} exceed the plan's {capacity:?}");
-        for (rows, kernel) in steps {
-            if let rows @ 1.. = rows.len(counts) {
-                kernel.run(&mut self.pool, counts, rows);
+        self.crews.lend(|pool| {
+            for (rows, kernel) in steps {
+                if let rows @ 1.. = rows.len(counts) {
+                    kernel.run(pool, counts, rows);
+                }
+                done();
             }
-            done();
-        }
+        });
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use whipcrack_core::backend::{Error, Executor, IN_FLIGHT};
 use whipcrack_core::graph::Counts;
-use whipcrack_core::plan::{Allocation, Plan};
+use whipcrack_core::plan::Allocation;
 
 use crate::buffer::{Buffer, MemoryLocation};
 use crate::commands::{Clock, Commands, Fence};
@@ -39,8 +39,8 @@ struct Slot {
 }
 
 impl Runner {
-    pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], replays: bool) -> Result<Self, Error> {
-        let program = Program::load(gpu, plans)?;
+    pub fn new(gpu: &Arc<Gpu>, program: Program, replays: bool) -> Result<Self, Error> {
+        let plans = &program.plans;
         let results = plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
         let result_bytes = results.max().unwrap_or(0);
         let slot = |_| {

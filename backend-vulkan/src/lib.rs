@@ -16,7 +16,7 @@ mod transfer;
 use std::sync::Arc;
 
 use ash::vk;
-use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, REPLAY};
+use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, Filled, REPLAY};
 use whipcrack_core::plan::{Memory, Plan};
 
 use gpu::{Gpu, Instance};
@@ -100,7 +100,16 @@ impl Backend for Vulkan {
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        Ok(Box::new(executor::Runner::load(&self.gpu, plans, self.replays)?))
+        self.load_watched(plans, &|_| ())
+    }
+
+    fn load_watched(
+        &self,
+        plans: &[Arc<Plan>],
+        filled: &Filled,
+    ) -> Result<Box<dyn Executor>, Error> {
+        let program = program::Program::load(&self.gpu, plans, filled)?;
+        Ok(Box::new(executor::Runner::new(&self.gpu, program, self.replays)?))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use rayon::prelude::*;
-use whipcrack_core::backend::Error;
+use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan};
 use whipcrack_shaders::{Binding, Grid, Launch, Target};
@@ -44,7 +44,7 @@ pub(crate) fn all_launches(plan: &Plan, target: &Target) -> Vec<Vec<Launch>> {
 }
 
 impl Program {
-    pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>]) -> Result<Self, Error> {
+    pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], filled: &Filled) -> Result<Self, Error> {
         let target = &gpu.adapter.target;
         let launches: Vec<Vec<Vec<Launch>>> =
             plans.iter().map(|plan| all_launches(plan, target)).collect();
@@ -72,7 +72,7 @@ impl Program {
                     .map(compile)
                     .collect::<Result<HashMap<String, Arc<Pipeline>>, Error>>()
             },
-            || allocate(gpu, plans, workspace, counters),
+            || allocate(gpu, plans, workspace, counters, filled),
         );
         let (pipelines, memory) = (pipelines?, memory?);
 
@@ -149,6 +149,7 @@ fn allocate(
     plans: &[Arc<Plan>],
     workspace: usize,
     counters: usize,
+    filled: &Filled,
 ) -> Result<BTreeMap<Allocation, Buffer>, Error> {
     let (scratch, zeros) = (Home::Scratch(usize::MAX), Home::State(String::new()));
     let Memory(mut wanted) = Memory::of(plans);
@@ -158,6 +159,6 @@ fn allocate(
         memory.insert(allocation.clone(), Buffer::new(gpu, bytes, MemoryLocation::GpuOnly)?);
     }
     let homes = wanted.values().map(|&(_, home)| home);
-    transfer::initialize(gpu, &memory.values().zip(homes).collect::<Vec<_>>())?;
+    transfer::initialize(gpu, &memory.values().zip(homes).collect::<Vec<_>>(), filled)?;
     Ok(memory)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use whipcrack_core::backend::Error;
+use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::plan::Home;
 
 use crate::buffer::{Buffer, MemoryLocation};
@@ -53,7 +53,11 @@ impl Staging {
 }
 
 /// Gives buffers their first contents. One part is repacked while the one before it travels.
-pub(crate) fn initialize(gpu: &Arc<Gpu>, buffers: &[(&Buffer, &Home)]) -> Result<(), Error> {
+pub(crate) fn initialize(
+    gpu: &Arc<Gpu>,
+    buffers: &[(&Buffer, &Home)],
+    filled: &Filled,
+) -> Result<(), Error> {
     let largest = buffers.iter().map(|(buffer, _)| buffer.bytes).max().unwrap_or(0);
     let mut stagings = [Staging::new(gpu, largest)?, Staging::new(gpu, largest)?];
     for &(buffer, home) in buffers {
@@ -61,6 +65,7 @@ pub(crate) fn initialize(gpu: &Arc<Gpu>, buffers: &[(&Buffer, &Home)]) -> Result
             stagings.swap(0, 1);
             stagings[0].upload((buffer, offset), bytes, fill)
         })?;
+        filled(home);
     }
     let [last, other] = &mut stagings;
     other.fence.wait()?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::graph::{Counts, Element};
-use crate::plan::{Plan, Role};
+use crate::plan::{Home, Plan, Role};
 
 /// Runs that may be submitted and not yet waited for.
 pub const IN_FLIGHT: usize = 2;
@@ -39,7 +39,15 @@ pub trait Backend: Send + Sync {
     /// Takes all the memory that the plans will ever need, uploads their constants and compiles
     /// their steps. The plans share state and constants by name.
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error>;
+
+    /// The same, telling `filled` of the allocations as they get their contents.
+    fn load_watched(&self, plans: &[Arc<Plan>], _: &Filled) -> Result<Box<dyn Executor>, Error> {
+        self.load(plans)
+    }
 }
+
+/// Follows a load, from any thread.
+pub type Filled<'a> = dyn Fn(&Home) + Sync + 'a;
 
 /// Loaded plans and their state. Calls take effect in the order they are made.
 pub trait Executor: Send {

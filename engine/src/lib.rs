@@ -39,6 +39,7 @@ mod models;
 mod options;
 mod sampling;
 mod session;
+pub mod tensor;
 mod text;
 mod tuning;
 

@@ -1,18 +1,25 @@
-//! A model file that is known to be of a supported family.
+//! A model: a file, and the equations that go with it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use whipcrack_core::gguf::Gguf;
 
-use crate::forward::Config;
+use crate::forward::{Config, Definition};
 use crate::models::{self, Family};
+use crate::tensor::{Tensor, Weights};
 use crate::{ChatTemplate, Error, TextError, Tokenizer};
 
 /// A mapped GGUF file. Opening one reads no weights and touches no device.
 pub struct Model {
-    pub(crate) gguf: Gguf,
-    pub(crate) family: &'static Family,
+    pub(crate) gguf: Arc<Gguf>,
+    pub(crate) equations: Equations,
     pub(crate) config: Config,
+}
+
+pub(crate) enum Equations {
+    Family(&'static Family),
+    Defined(Definition),
 }
 
 impl Model {
@@ -24,7 +31,19 @@ impl Model {
     pub(crate) fn new(gguf: Gguf) -> Result<Self, Error> {
         let family = models::find(gguf.metadata.get("general.architecture")?)?;
         gguf.require_supported()?;
-        Ok(Self { config: Config::read(&gguf, family)?, family, gguf })
+        let config = Config::read(&gguf, family)?;
+        Ok(Self { gguf: Arc::new(gguf), equations: Equations::Family(family), config })
+    }
+
+    /// A model with equations of the caller's own, which sessions plan and run as they do any other.
+    ///
+    /// `logits` is `[tokens, vocabulary]`, computed from [`Tensor::tokens`] and
+    /// [`Tensor::positions`]. The file, of any family, gives the tokenizer, the chat template and
+    /// the trained context.
+    pub fn define(weights: &Weights, logits: &Tensor) -> Result<Self, Error> {
+        let (gguf, definition) = (weights.gguf.clone(), Definition::new(logits)?);
+        let config = Config::bare(&gguf, definition.vocabulary, definition.rope())?;
+        Ok(Self { gguf, equations: Equations::Defined(definition), config })
     }
 
     /// Builds the file's tokenizer.

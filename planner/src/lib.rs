@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod grid;
 mod lower;
 mod passes;
 mod rewrite;
@@ -95,6 +96,7 @@ impl Planner {
             }
             plan.verify().map_err(|error| Error::BrokenPlan(pass.name, error))?;
         }
+        grid::fold(&mut plan);
         drop_unused_buffers(&mut plan);
         let limit = self.capabilities.buffer_bytes;
         match plan.buffers.iter().find(|buffer| buffer.bytes(capacity) > limit) {

@@ -76,6 +76,7 @@ impl<'g> Lowering<'g> {
                     false => Expr::load(source, node.ty, &flat / from.1, flat % from.1),
                 }
             }
+            Op::Expand(x, _) => self.load(*x, &space, &broadcast(self.shape(*x), &at)),
             Op::Permute(x, axes) => {
                 axes.iter().zip(&space.coords).for_each(|(&axis, coord)| at[axis] = coord.clone());
                 self.load(*x, &space, &at)

@@ -7,9 +7,13 @@
 use std::collections::BTreeSet;
 
 use whipcrack_core::backend::Capabilities;
-use whipcrack_core::expr::BufferId;
+use whipcrack_core::expr::{BufferId, Expr};
 use whipcrack_core::graph::Element;
 use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, RowLoop, Step};
+
+/// The most distinct subexpressions in a fused step. A model's steps stay far below; an unrolled
+/// loop of shifted reads would double with each turn.
+const MOST_TERMS: usize = 512;
 
 /// Proposals for fusing into the step at an index, best first.
 pub(crate) type Rule = fn(&Draft, usize) -> Vec<Patch>;
@@ -165,7 +169,10 @@ impl Draft<'_> {
         let quantizes = writes.iter().any(|&buffer| self.plan[buffer].element == Element::Q8);
         let may_quantize = matches!(step.kernel, Kernel::Rows(_))
             || self.capabilities.arithmetic(self.plan.role).quantizing_epilogues;
-        reads.union(&writes).count() <= self.capabilities.step_buffers
+        let mut kernel = step.kernel.clone();
+        let terms = Expr::schedule(kernel.exprs_mut().into_iter().map(|expr| &*expr)).len();
+        terms <= MOST_TERMS
+            && reads.union(&writes).count() <= self.capabilities.step_buffers
             && (may_quantize || !quantizes)
             && step.verify(&self.plan.buffers).is_ok()
     }

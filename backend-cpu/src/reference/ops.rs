@@ -33,6 +33,7 @@ pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32
         Op::Iota(len) => (0..len as u32).collect(),
         Op::Map(prim, ref args) => map(prim, args.iter().map(|&x| value(x)), lens),
         Op::Reshape(x, _) => value(x).words().to_vec(),
+        Op::Expand(x, _) => value(x).broadcast(lens),
         Op::Permute(x, ref axes) => {
             let x = value(x);
             x.walk(0, axes.iter().map(|&axis| (x.lens[axis], x.stride(axis))))

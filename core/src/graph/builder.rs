@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{self, Range};
 
 use super::{Dim, Element, Error, Graph, NodeId, Op, Pairing, Reduction, Shape};
-use crate::expr::{Prim, Scalar};
+use crate::expr::{Prim, Scalar, Type};
 use crate::tensor::Tensor;
 
 /// Builds a [`Graph`]. The first mistake is kept for [`Builder::finish`] and makes all that
@@ -14,7 +14,8 @@ pub struct Builder(RefCell<Result<Graph, Error>>);
 /// A tensor in a graph that is being built.
 #[derive(Clone, Copy)]
 pub struct Value<'g> {
-    builder: &'g Builder,
+    /// The graph that it is in.
+    pub builder: &'g Builder,
     /// The node that computes it.
     pub id: NodeId,
 }
@@ -88,6 +89,16 @@ impl<'g> Value<'g> {
         state.as_ref().map_or_else(|_| Shape::default(), |graph| graph[self.id].shape.clone())
     }
 
+    /// The type of each element.
+    pub fn ty(self) -> Type {
+        self.builder.0.borrow().as_ref().map_or(Type::F32, |graph| graph[self.id].ty)
+    }
+
+    /// The operation that computes it, unless the graph has a mistake.
+    pub fn op(self) -> Option<Op> {
+        self.builder.0.borrow().as_ref().ok().map(|graph| graph[self.id].op.clone())
+    }
+
     /// The first dimension.
     pub fn rows(self) -> Dim {
         self.shape().first().copied().unwrap_or(Dim::Fixed(1))
@@ -108,6 +119,15 @@ impl<'g> Value<'g> {
         self.builder.push(Op::Map(prim, vec![self.id, other.value(self.builder).id]))
     }
 
+    /// The value in a type, with no operation if it has that type or is a literal.
+    pub fn cast(self, ty: Type) -> Self {
+        match self.op() {
+            _ if self.ty() == ty => self,
+            Some(Op::Scalar(value)) => Prim::Cast(ty).eval(&[value]).value(self.builder),
+            _ => self.map(Prim::Cast(ty)),
+        }
+    }
+
     /// `yes` where this is true, else `no`.
     pub fn select(self, yes: impl Operand<'g>, no: impl Operand<'g>) -> Self {
         let (yes, no) = (yes.value(self.builder), no.value(self.builder));
@@ -122,6 +142,11 @@ impl<'g> Value<'g> {
     /// Gives each row another shape.
     pub fn reshape_rows(self, inner: &[usize]) -> Self {
         self.reshape(Shape::new(self.rows(), inner))
+    }
+
+    /// See [`Op::Expand`].
+    pub fn expand(self, shape: Shape) -> Self {
+        self.builder.push(Op::Expand(self.id, shape))
     }
 
     /// See [`Op::Permute`].
@@ -224,6 +249,14 @@ operators!(
     Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem,
     BitXor bitxor Xor, Shr shr Shr
 );
+
+impl ops::Neg for Value<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.map(Prim::Neg)
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -14,6 +14,7 @@ impl Op {
             Op::Iota(_) => "iota".into(),
             Op::Map(prim, _) => prim.to_string(),
             Op::Reshape(_, shape) => format!("reshape to {shape}"),
+            Op::Expand(_, shape) => format!("expand to {shape}"),
             Op::Permute(_, axes) => format!("permute {axes:?}"),
             Op::Slice(_, axis, range) => format!("slice {range:?} of axis {axis}"),
             Op::Concat(_, axis) => format!("concat along axis {axis}"),

@@ -10,7 +10,8 @@ use crate::packing::UNIT;
 pub struct Error {
     op: String,
     operands: String,
-    rule: &'static str,
+    /// What is wrong with them.
+    pub rule: &'static str,
 }
 
 /// A result, or the rule that was broken.
@@ -85,6 +86,11 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             require(measure(&g[*x].shape) == measure(shape), "the element counts differ")?;
             (g[*x].ty, shape.clone())
         }
+        Op::Expand(x, shape) => {
+            let reached = g[*x].shape.broadcast(shape).is_some_and(|both| both == *shape);
+            require(reached, "only an axis of length one can stretch")?;
+            (g[*x].ty, shape.clone())
+        }
         Op::Permute(x, axes) => {
             let shape = &g[*x].shape;
             let complete = (0..shape.len()).all(|axis| axes.contains(&axis));
@@ -127,7 +133,11 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             };
             require(k == inner && k.fixed().is_some(), "the inner lengths differ")?;
             let batch = Shape(batch.to_vec()).broadcast(other).ok_or("the leading axes differ")?;
-            (Type::F32, Shape([&batch[..], &[*m, *n]].concat()))
+            let shape = Shape([&batch[..], &[*m, *n]].concat());
+            let lens = shape[1..].iter().chain([k]).filter_map(|dim| dim.fixed());
+            let terms = lens.fold(1, usize::saturating_mul);
+            require(u32::try_from(terms).is_ok(), "there are too many terms")?;
+            (Type::F32, shape)
         }
         Op::Rope([x, turns], _) => {
             let &[rows, _, Fixed(size)] = &floats(x)?[..] else { return Err("it needs heads") };

@@ -14,7 +14,7 @@ mod shape;
 
 use std::ops::Index;
 
-pub use builder::{Builder, Value};
+pub use builder::{Builder, Operand, Value};
 pub use infer::Error;
 pub use shape::{Counts, Dim, Element, Shape};
 
@@ -49,6 +49,8 @@ pub enum Op {
     Map(Prim, Vec<NodeId>),
     /// The same elements in the same order, in another shape.
     Reshape(NodeId, Shape),
+    /// The operand, broadcast to a shape.
+    Expand(NodeId, Shape),
     /// Axis `i` of the result is axis `axes[i]` of the operand.
     Permute(NodeId, Vec<usize>),
     /// A range of one axis.
@@ -135,8 +137,8 @@ impl Op {
         use Op::*;
         match self {
             State(..) | Constant(_) | Scalar(_) | Iota(_) => Vec::new(),
-            Reshape(x, _) | Permute(x, _) | Slice(x, ..) | Reduce(_, x) => vec![x],
-            ArgMax(x) | Largest(x, _) => vec![x],
+            Reshape(x, _) | Expand(x, _) | Permute(x, _) | Slice(x, ..) => vec![x],
+            Reduce(_, x) | ArgMax(x) | Largest(x, _) => vec![x],
             Concat(ids, _)
             | Gather(ids)
             | Linear(ids)

@@ -13,6 +13,7 @@ mod operations;
 mod planted;
 mod products;
 mod sampling;
+mod tensors;
 mod tiny;
 
 use std::collections::BTreeSet;
@@ -148,6 +149,7 @@ fn cases() -> Vec<Case> {
         families::cases,
         bits::cases,
         sampling::cases,
+        tensors::cases,
     ]
     .into_iter()
     .flat_map(|cases| cases())

@@ -22,7 +22,7 @@ pub(crate) struct Reach {
 pub(super) struct Paging<'g> {
     g: &'g Builder,
     reach: &'g Reach,
-    rows: Rows<'g>,
+    pub rows: Rows<'g>,
     table: Value<'g>,
     /// Where each row's keys and values go.
     cells: Value<'g>,
@@ -60,7 +60,12 @@ impl<'g> Paging<'g> {
 impl<'g> Cache<'g> {
     /// `softmax(scale * q k^T) v` for each head, over the positions that the cache's layer sees.
     pub fn attend(self, queries: Value<'g>, scale: f32) -> Value<'g> {
-        let Paging { g, reach, rows, table, .. } = self.paging;
+        self.attend_within(self.paging.reach.window, queries, scale)
+    }
+
+    /// The same over a window, whose positions the cache must hold.
+    pub fn attend_within(self, window: Option<usize>, queries: Value<'g>, scale: f32) -> Value<'g> {
+        let Paging { g, rows, table, .. } = self.paging;
         g.push(Op::Attention(Attention {
             queries: queries.id,
             keys: self.keys.id,
@@ -69,7 +74,7 @@ impl<'g> Cache<'g> {
             sequences: rows.sequences.id,
             positions: rows.positions.id,
             scale,
-            window: reach.window,
+            window,
         }))
     }
 }

@@ -10,7 +10,7 @@ use crate::models::Family;
 const LARGEST_SIZE: usize = 1 << 24;
 const MOST_LAYERS: usize = 1024;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Config {
     pub layers: Vec<LayerConfig>,
     pub width: usize,
@@ -41,7 +41,7 @@ pub(crate) struct Sliding {
 
 impl Config {
     pub fn read(gguf: &Gguf, family: &Family) -> Result<Self, Error> {
-        let keys = Keys::of(gguf, family);
+        let keys = Keys::of(gguf)?;
         if keys.optional::<usize>("expert_count")?.is_some_and(|experts| experts > 0) {
             return Err(unsupported("a mixture of experts"));
         }
@@ -56,7 +56,7 @@ impl Config {
         }
         let width = keys.size("embedding_length", None)?;
         let heads = keys.size("attention.head_count", None)?;
-        let rope = Rope::global(gguf, keys, keys.head_size("", width / heads)?)?;
+        let rope = Self::rope(gguf)?;
         let window = keys.optional_size("attention.sliding_window")?;
         let (sliding, pattern) = match (family.global_every, window) {
             (Some(period), Some(window)) => {
@@ -83,6 +83,24 @@ impl Config {
             sliding,
         })
     }
+
+    /// What a session must know of a model whose equations bring their own sizes.
+    pub fn bare(gguf: &Gguf, vocabulary: usize, rope: Rope) -> Result<Self, Error> {
+        Ok(Self {
+            vocabulary,
+            trained_context: Keys::of(gguf)?.size("context_length", None)?,
+            rope,
+            ..Self::default()
+        })
+    }
+
+    /// The rotations that a file states for the layers that see every position.
+    pub fn rope(gguf: &Gguf) -> Result<Rope, Error> {
+        let keys = Keys::of(gguf)?;
+        let share =
+            keys.size("embedding_length", None)? / keys.size("attention.head_count", None)?;
+        Rope::global(gguf, keys, keys.head_size("", share)?)
+    }
 }
 
 pub(super) fn unsupported(what: &str) -> Error {
@@ -97,8 +115,9 @@ pub(crate) struct Keys<'m> {
 }
 
 impl<'m> Keys<'m> {
-    pub(super) fn of(gguf: &'m Gguf, family: &Family) -> Self {
-        Self { metadata: &gguf.metadata, architecture: family.architecture }
+    pub fn of(gguf: &'m Gguf) -> Result<Self, Error> {
+        let metadata = &gguf.metadata;
+        Ok(Self { metadata, architecture: metadata.get("general.architecture")? })
     }
 
     pub fn optional<T: FromValue<'m>>(self, name: &str) -> Result<Option<T>, Error> {
@@ -121,7 +140,7 @@ impl<'m> Keys<'m> {
         }
     }
 
-    pub(super) fn size(self, name: &str, default: Option<usize>) -> Result<usize, Error> {
+    pub fn size(self, name: &str, default: Option<usize>) -> Result<usize, Error> {
         let size = match default {
             Some(default) => self.optional(name)?.unwrap_or(default),
             None => self.metadata.get(&self.full(name))?,

@@ -2,19 +2,22 @@
 
 mod cache;
 mod config;
+mod defined;
 mod layer;
 mod rope;
 
 pub(crate) use cache::{Cache, Reach};
-pub(crate) use config::Config;
+pub(crate) use config::{Config, Keys};
+pub(crate) use defined::Definition;
 pub(crate) use layer::Layer;
+pub(crate) use rope::Rope;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::graph::{Builder, Dim, Element, Graph, Shape, Value};
 use whipcrack_core::plan::Role;
 use whipcrack_core::tensor::Tensor;
 
 use self::cache::Paging;
-use self::config::Keys;
+use crate::model::Equations;
 use crate::sampling::device::Sampler;
 use crate::{Error, Model};
 
@@ -59,7 +62,7 @@ pub(crate) fn graph(model: &Model, layout: &Layout, role: Role) -> Result<Graph,
         g,
         gguf: &model.gguf,
         config: &model.config,
-        keys: Keys::of(&model.gguf, model.family),
+        keys: Keys::of(&model.gguf)?,
         layout,
         tokens,
         outputs: (role == Role::Prompt).then(|| ids(state::OUTPUTS, Dim::Outputs)),
@@ -67,7 +70,10 @@ pub(crate) fn graph(model: &Model, layout: &Layout, role: Role) -> Result<Graph,
         sliding: layout.sliding.as_ref().map(|reach| Paging::new(g, layout, reach, rows)),
     };
 
-    let logits = (model.family.forward)(&forward)?;
+    let logits = match &model.equations {
+        Equations::Family(family) => (family.forward)(&forward)?,
+        Equations::Defined(definition) => definition.logits(&forward)?,
+    };
     let logits = g.state(state::LOGITS, Element::F32, logits.shape()).assign(logits);
     let (picks, next_positions) = match role {
         Role::Prompt => (ids("picks", Dim::Outputs), forward.output_rows(positions) + 1_u32),

@@ -18,12 +18,19 @@ const LARGEST_HEAD: usize = 512;
 const DEFAULT_BASE: f32 = 10_000.0;
 
 /// How the pairs of a head turn.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     /// Radians from one position to the next, for each pair.
     frequencies: Vec<f64>,
     /// Multiplies every cosine and sine.
     gain: f64,
+}
+
+/// One pair that stands still, for a model that rotates nothing.
+impl Default for Rope {
+    fn default() -> Self {
+        Self { frequencies: vec![0.0], gain: 1.0 }
+    }
 }
 
 impl Rope {
@@ -67,7 +74,7 @@ impl Rope {
         )
     }
 
-    fn plain(base: f64, size: usize) -> Result<Self, Error> {
+    pub fn plain(base: f64, size: usize) -> Result<Self, Error> {
         if size > LARGEST_HEAD || !size.is_multiple_of(2) {
             return Err(unsupported(&format!("a head of size {size}")));
         }

@@ -5,6 +5,7 @@ mod cached;
 mod generation;
 mod pages;
 mod profile;
+mod progress;
 mod runs;
 mod sequences;
 mod tally;
@@ -47,8 +48,12 @@ impl Session {
     /// Compiles and uploads what is planned.
     pub fn load(blueprint: Blueprint) -> Result<Self, Error> {
         let executor = blueprint.backend.load(&blueprint.plans)?;
+        Ok(Self::loaded(blueprint, executor))
+    }
+
+    fn loaded(blueprint: Blueprint, executor: Box<dyn Executor>) -> Self {
         let (sequences, biased) = (Sequences::new(&blueprint), vec![false; blueprint.sequences]);
-        Ok(Self { blueprint, executor, sequences, biased, logit_rows: 0 })
+        Self { blueprint, executor, sequences, biased, logit_rows: 0 }
     }
 
     /// The device, the context and the plans.

@@ -101,7 +101,7 @@ impl Narrow<'_, '_> {
                 *input =
                     if has_tokens(old, *input) { self.node(*input)? } else { self.copy.ids[input] };
             }
-            if let Op::Reshape(_, shape) = &mut op {
+            if let Op::Reshape(_, shape) | Op::Expand(_, shape) = &mut op {
                 *shape = shape.with(0, old[self.ids].shape[0]);
             }
         }

@@ -1,0 +1,19 @@
+//! `libwhipcrack.so`: the engine behind a C interface.
+//!
+//! `include/whipcrack.h` is generated from these files, comments included, and its head states the
+//! rules that make the pointers here valid. An `Option<&T>` is a pointer that may be null.
+
+#![expect(non_camel_case_types, reason = "types have their C names")]
+
+mod devices;
+mod model;
+mod operators;
+mod options;
+mod pointers;
+mod runtime;
+mod session;
+mod speaker;
+mod status;
+mod tensor;
+mod text;
+mod weights;

@@ -1,0 +1,46 @@
+//! The library from C.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use libtest_mimic::Trial;
+
+use crate::generated::abi;
+use crate::installed::{Installed, tool};
+use crate::trials::{Outcome, Run, trial};
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial("c::exports_are_the_headers_functions", exports_are_the_headers_functions),
+        trial("c::use_and_misuse", || use_and_misuse(false)),
+        trial("c::use_and_misuse_under_valgrind", || use_and_misuse(true)),
+    ]
+}
+
+fn exports_are_the_headers_functions() -> Outcome {
+    let installed = Installed::new();
+    let mut list = tool("nm")?;
+    list.args(["--dynamic", "--defined-only", "--format=just-symbols"]);
+    let symbols = list.arg(installed.path("lib/libwhipcrack.so")).succeed().stdout;
+    let header = fs::read_to_string(installed.path("include/whipcrack.h")).unwrap();
+    let declared = abi::facts(&header)
+        .into_iter()
+        .filter_map(|fact| Some(fact.strip_prefix("function ")?.split(' ').next()?.to_owned()));
+    assert_eq!(BTreeSet::from_iter(symbols.lines().map(String::from)), declared.collect());
+    assert!(symbols.lines().all(|symbol| symbol.starts_with("whip_")));
+    Ok(())
+}
+
+fn use_and_misuse(under_valgrind: bool) -> Outcome {
+    let installed = Installed::new();
+    let program = installed.compile("capi/tests/use.c")?;
+    let mut command = std::process::Command::new(&program);
+    if under_valgrind {
+        command = tool("valgrind")?;
+        // The threads that repack weights last as long as the process, and count as possible leaks.
+        command.args(["--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]);
+        command.arg("--errors-for-leak-kinds=definite,indirect").arg(&program);
+    }
+    assert_eq!(command.arg(installed.tiny_model()).succeed().stdout, "done\n");
+    Ok(())
+}

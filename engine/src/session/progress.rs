@@ -1,0 +1,41 @@
+//! Loading a session while its caller watches.
+
+use std::sync::mpsc;
+use std::{panic, thread};
+
+use whipcrack_core::plan::{Home, Memory};
+
+use super::{Blueprint, Session};
+use crate::Error;
+
+impl Session {
+    /// [`Session::load`], telling `progress` how many bytes of weights are on the device and how
+    /// many there are. It is called on this thread, first with none and last with all.
+    pub fn load_watched(
+        blueprint: Blueprint,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Self, Error> {
+        let bytes = |home: &Home| match home {
+            Home::Constant(tensor) | Home::Packed(tensor, _) => tensor.data.len() as u64,
+            Home::Scratch(_) | Home::State(_) => 0,
+        };
+        let (backend, plans) = (&blueprint.backend, &blueprint.plans);
+        let total = Memory::of(plans).0.values().map(|(_, home)| bytes(home)).sum();
+        let (sender, receiver) = mpsc::channel();
+        let executor = thread::scope(|scope| {
+            let load = move || backend.load_watched(plans, &|home| _ = sender.send(bytes(home)));
+            let (loader, mut done) = (scope.spawn(load), 0);
+            progress(done, total);
+            for more in receiver.into_iter().filter(|&more| more > 0) {
+                done += more;
+                // Kernels may still be compiling when the last byte is in.
+                if done < total {
+                    progress(done, total);
+                }
+            }
+            loader.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+        })?;
+        progress(total, total);
+        Ok(Self::loaded(blueprint, executor))
+    }
+}
