@@ -52,5 +52,6 @@
        (chat! session `((user ,question))
               #:limit 256 #:on-text (lambda (text) (display text) (force-output)))
        (newline)))
-    (_ (display "usage: guile -e main llama.scm MODEL.gguf QUESTION [DEVICE]\n" (current-error-port))
+    (_ (display "usage: guile -e main llama.scm MODEL.gguf QUESTION [DEVICE]\n"
+                (current-error-port))
        (exit 2))))

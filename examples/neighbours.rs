@@ -1,4 +1,4 @@
-//! The token whose embedding is nearest to each of a text's, by tensor operators on quantized weights.
+//! The token whose embedding is nearest to each of a text's, by operators on quantized weights.
 //!
 //! `cargo run --release --example neighbours -- model.gguf "some words"`
 

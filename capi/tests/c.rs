@@ -37,7 +37,8 @@ fn use_and_misuse(under_valgrind: bool) -> Outcome {
     let mut command = std::process::Command::new(&program);
     if under_valgrind {
         command = tool("valgrind")?;
-        // The threads that repack weights last as long as the process, and count as possible leaks.
+        // Jinja's built-ins and the threads that repack weights last as long as the process, and
+        // count as possible leaks.
         command.args(["--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]);
         command.arg("--errors-for-leak-kinds=definite,indirect").arg(&program);
     }

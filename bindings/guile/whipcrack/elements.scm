@@ -102,7 +102,8 @@
 
 (define (extending core operator)
   (if core
-      (let ((either (lambda arguments (apply (if (any tensor? arguments) operator core) arguments))))
+      (let ((either (lambda arguments
+                      (apply (if (any tensor? arguments) operator core) arguments))))
         (set-procedure-property! either 'documentation (procedure-documentation operator))
         either)
       operator))
@@ -160,8 +161,8 @@ the data are all truth values, are a u32 array, or TYPE says otherwise. SHAPE re
   (let* ((type (tensor-type x))
          (shape (map abs (tensor-shape x)))
          (count (apply * shape))
-         (array (apply make-typed-array (assq-ref '((float32 . f32) (uint32 . u32) (bool . u8)) type)
-                       0 shape)))
+         (storage (assq-ref '((float32 . f32) (uint32 . u32) (bool . u8)) type))
+         (array (apply make-typed-array storage 0 shape)))
     (%read runtime x type (shared-array-root array) count)
     (if (eq? type 'bool)
         (let ((truths (apply make-array #f shape)))

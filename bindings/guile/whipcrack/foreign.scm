@@ -201,7 +201,8 @@
 (define (struct . kinds)
   "A struct that starts with its size, from a list of its other fields, each of which may be #f."
   (let ((bytes (sizeof (append-map parameter-types (cons size kinds)))))
-    (as '* "a list" list? (lambda (fields) (pack (cons size (map maybe kinds)) (cons bytes fields))))))
+    (as '* "a list" list?
+        (lambda (fields) (pack (cons size (map maybe kinds)) (cons bytes fields))))))
 
 (define options (struct text size size size text text text))
 

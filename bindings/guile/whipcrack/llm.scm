@@ -56,7 +56,8 @@ waits until CALL is over, and any other way out is refused."
              (lambda () (progress (utf-8 stage) done total) (set! deferred #f))
              #:unwind? #t))
           return))))
-  (let ((result (call (and progress (procedure->pointer void callback (list '* '* uint64 uint64))))))
+  (let ((result (call (and progress
+                           (procedure->pointer void callback (list '* '* uint64 uint64))))))
     (if deferred (deferred) result)))
 
 ;;; Models

@@ -135,8 +135,8 @@
                               (grow! tree (path-stage path) (lambda () (resume value)))))))))))
 
 (define (traced procedure)
-  "A procedure that gives what PROCEDURE gives, from graphs that are planned once for each signature:
-the types and shapes of the tensors among its arguments, and the values of all else."
+  "A procedure that gives what PROCEDURE gives, from graphs that are planned once for each
+signature: the types and shapes of the tensors among its arguments, and the values of all else."
   (define trees '())
   (define turn (make-mutex))
   (define (tree-for runtime arguments)
@@ -151,7 +151,8 @@ the types and shapes of the tensors among its arguments, and the values of all e
     (if (current-tracer)
         (apply procedure arguments)
         (let ((runtime (runtime-in-use)))
-          (apply values (with-mutex turn (follow runtime (tree-for runtime arguments) arguments)))))))
+          (apply values
+                 (with-mutex turn (follow runtime (tree-for runtime arguments) arguments)))))))
 
 (define-syntax-rule (define-traced (name . formals) body ...)
   (define name (traced (lambda* formals body ...))))

@@ -202,7 +202,9 @@ macro_rules! tensor_operators { ($expand:ident) => { $expand! { scope;
         ([true, false], [1, 2], 0) => [1, 0];
 
     /// `value` where the mask is true, and else `x`.
-    masked_fill(x: Tensor, mask: Tensor, value: Tensor) { math::select(mask, value.cast(x.ty()), x) }
+    masked_fill(x: Tensor, mask: Tensor, value: Tensor) {
+        math::select(mask, value.cast(x.ty()), x)
+    }
         ([[1, 2], [3, 4]], [false, true], -1) => [[1, -1], [3, -1]];
 
     /// The last two axes with zeros above a diagonal, which counts to the right of the main one.
@@ -272,11 +274,15 @@ macro_rules! tensor_operators { ($expand:ident) => { $expand! { scope;
         ([[2, -1], [0, 1]], [1]) => [true, false];
 
     /// The index of the first largest value along an axis.
-    argmax(x: Tensor, dim: Int = -1, keepdim: Flag = false) { axes::argmax(x.float(), dim, keepdim)? }
+    argmax(x: Tensor, dim: Int = -1, keepdim: Flag = false) {
+        axes::argmax(x.float(), dim, keepdim)?
+    }
         ([[1, 7, 7], [5, 0, 2]]) => [1, 0];
 
     /// The index of the first smallest value along an axis.
-    argmin(x: Tensor, dim: Int = -1, keepdim: Flag = false) { axes::argmax(-x.float(), dim, keepdim)? }
+    argmin(x: Tensor, dim: Int = -1, keepdim: Flag = false) {
+        axes::argmax(-x.float(), dim, keepdim)?
+    }
         ([[1, 7, 7], [5, 0, 2]], 0) => [0, 1, 1];
 }
 
@@ -286,7 +292,9 @@ macro_rules! tensor_operators { ($expand:ident) => { $expand! { scope;
         ([1, 2, 3, 4], [-1, 2]) => [[1, 2], [3, 4]];
 
     /// The axes from one to another, both included, as one.
-    flatten(x: Tensor, start_dim: Int = 0, end_dim: Int = -1) { axes::flatten(x, start_dim, end_dim)? }
+    flatten(x: Tensor, start_dim: Int = 0, end_dim: Int = -1) {
+        axes::flatten(x, start_dim, end_dim)?
+    }
         ([[[1], [2]], [[3], [4]]], 1) => [[1, 2], [3, 4]];
 
     /// `x` with a new axis of length one.
