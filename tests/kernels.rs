@@ -8,62 +8,62 @@ use std::sync::{Arc, LazyLock};
 use libtest_mimic::Trial;
 use rspirv::dr::{self, Instruction, Module, Operand};
 use rspirv::spirv::{Decoration, GlslStd450Op, Op as Code, StorageClass, Word};
+use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
 use whipcrack_core::formats::Q4_0;
 use whipcrack_core::graph::{Attention, Builder, Counts, Dim, Element, Op, PAGE, Shape};
 use whipcrack_core::plan::{Plan, Role};
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_engine::{Model, Options, conform};
 use whipcrack_planner::Planner;
-use whipcrack_shaders::{Target, compile, launches};
+use whipcrack_shaders::{Launch, Target, compile, lacks_glsl, launches};
 
 use crate::support::{Outcome, Run, Skipped, always, file_of, tiny_file, trial};
 
-const NVIDIA: Target = Target {
-    subgroup: 32,
-    threads: 1024,
-    shared_bytes: 48 << 10,
-    integer_dot: true,
-    matrix_side: Some(16),
-    unrolls: true,
-    subgroup_barriers: true,
-    processors: 28,
-    buffer_bytes: 1 << 31,
-    bindings: 32,
-};
-const SMALL: Target = Target { shared_bytes: 32 << 10, ..NVIDIA };
-const TARGETS: [(&str, Target); 4] = [
-    ("nvidia", NVIDIA),
-    ("amd", Target { subgroup: 64, ..SMALL }),
-    (
-        "no_matrices",
-        Target { subgroup: 16, matrix_side: None, integer_dot: false, bindings: 12, ..SMALL },
-    ),
-    (
-        "software",
-        Target {
-            subgroup: 8,
-            matrix_side: Some(8),
-            unrolls: false,
-            subgroup_barriers: false,
-            ..SMALL
-        },
-    ),
+/// Between them, these profiles and switches lead to every skeleton, in each of its forms.
+const TARGETS: [(&str, &str, &[&str]); 7] = [
+    ("nvidia", "nvidia", &[]),
+    ("nvidia_bytes", "nvidia", &["square-matrix", "half-products"]),
+    ("rdna3", "rdna3", &[]),
+    ("amd_apu", "amd-apu", &["integer-dot", "half-floats"]),
+    ("battlemage", "battlemage", &[]),
+    ("intel_integrated", "intel-integrated", &[]),
+    ("lavapipe", "lavapipe", &[]),
 ];
 
-pub fn trials() -> Vec<Trial> {
-    let for_target = |(name, target): (&str, Target)| {
-        let limit = target.shared_bytes;
-        let kernels = Arc::new(LazyLock::new(move || kernels(&target)));
-        let [a, b, c] = [(); 3].map(|()| kernels.clone());
-        [
-            trial(format!("kernels::{name}::pass_spirv_val"), move || pass_spirv_val(&a)),
-            always(format!("kernels::{name}::fit_shared_memory"), move || fit(&b, limit)),
-            always(format!("kernels::{name}::forbid_contraction"), move || forbid_contraction(&c)),
-        ]
-    };
-    let snapshot = always("kernels::generated_wgsl", generated_wgsl);
-    TARGETS.into_iter().flat_map(for_target).chain([snapshot]).collect()
+/// With the least shared memory that a device may have.
+fn target(profile: &str, disabled: &[&str]) -> Target {
+    let disabled = disabled.iter().map(|name| name.to_string()).collect();
+    let options = vulkan::Options { disabled, shared_bytes: Some(SHARED_BYTES), ..Default::default() };
+    Vulkan::imagine(profile, &options).unwrap().target().clone()
 }
+
+const SHARED_BYTES: usize = 32 << 10;
+
+pub fn trials() -> Vec<Trial> {
+    let for_target = |(name, profile, disabled): (&str, &'static str, &'static [&str])| {
+        let needs_glsl = ["nvidia_bytes", "battlemage"].contains(&name);
+        let kernels = Arc::new(LazyLock::new(move || match needs_glsl.then(lacks_glsl).flatten() {
+            Some(why) => Err(Skipped(why.into())),
+            None => Ok(kernels(&target(profile, disabled))),
+        }));
+        let checks: [(&str, Check); 3] = [
+            ("pass_spirv_val", pass_spirv_val),
+            ("fit_shared_memory", fit),
+            ("forbid_contraction", forbid_contraction),
+        ];
+        checks.map(|(what, check)| {
+            let kernels = kernels.clone();
+            trial(format!("kernels::{name}::{what}"), move || check(kernels.as_deref().map_err(Skipped::clone)?))
+        })
+    };
+    let others = [
+        always("kernels::generated_wgsl", generated_wgsl),
+        always("kernels::attention_counts_the_depth_as_work", attention_counts_the_depth_as_work),
+    ];
+    TARGETS.into_iter().flat_map(for_target).chain(others).collect()
+}
+
+type Check = fn(&[Kernel]) -> Outcome;
 
 struct Kernel {
     name: &'static str,
@@ -84,12 +84,11 @@ fn kernels(target: &Target) -> Vec<Kernel> {
     let mut sources = BTreeMap::new();
     for plan in models.chain(heads) {
         let all = plan.steps.iter().flat_map(|step| launches(&plan, step, target));
-        sources.extend(all.map(|launch| (launch.source, launch.name)));
+        sources.extend(all.map(|launch| (launch.source.clone(), launch)));
     }
     assert!(sources.len() > 50, "there are only {} kernels", sources.len());
-    let kernel =
-        |(source, name): (String, _)| Kernel { name, words: compile(&source, target).unwrap() };
-    sources.into_iter().map(kernel).collect()
+    let kernel = |launch: Launch| Kernel { name: launch.name, words: compile(&launch, target).unwrap() };
+    sources.into_values().map(kernel).collect()
 }
 
 fn plan(target: &Target, role: Role, build: impl Fn(&Builder)) -> Arc<Plan> {
@@ -131,10 +130,11 @@ fn pass_spirv_val(kernels: &[Kernel]) -> Outcome {
     Ok(())
 }
 
-fn fit(kernels: &[Kernel], limit: usize) {
+fn fit(kernels: &[Kernel]) -> Outcome {
     let sizes = kernels.iter().map(|kernel| (shared_bytes(&module(kernel)), kernel.name));
     let (most, name) = sizes.max().unwrap();
-    assert!((16 << 10..=limit).contains(&most), "{name} takes {most} bytes of {limit}");
+    assert!((16 << 10..=SHARED_BYTES).contains(&most), "{name} takes {most} bytes");
+Ok(())
 }
 
 /// Shared memory holds scalars, vectors and arrays of them, each padded here to sixteen bytes.
@@ -164,7 +164,7 @@ fn shared_bytes(module: &Module) -> usize {
     total
 }
 
-fn forbid_contraction(kernels: &[Kernel]) {
+fn forbid_contraction(kernels: &[Kernel]) -> Outcome {
     let fma = Operand::LiteralExtInstInteger(GlslStd450Op::Fma as u32);
     let rounds = |i: &&Instruction| match i.class.opcode {
         Code::FAdd | Code::FSub | Code::FMul | Code::FDiv | Code::VectorTimesScalar | Code::Dot => {
@@ -190,22 +190,32 @@ fn forbid_contraction(kernels: &[Kernel]) {
         }
     }
     assert!(seen > kernels.len());
+Ok(())
 }
 
 fn module(kernel: &Kernel) -> Module {
     dr::load_words(&kernel.words).unwrap()
 }
 
+/// Each of 16 heads scores and sums 8 pages of keys and values.
+fn attention_counts_the_depth_as_work() {
+    let target = target("intel-integrated", &[]);
+    let plan = plan(&target, Role::Prompt, |g| attention(g, 128));
+    let all = plan.steps.iter().flat_map(|step| launches(&plan, step, &target));
+    assert_eq!(all.map(|launch| launch.work).sum::<usize>(), 2 * 16 * 128 * 8 * PAGE);
+}
+
 /// A lookup in a Q4_0 table has constants, bindings, a decoder and an epilogue.
 fn generated_wgsl() {
-    let plan = plan(&NVIDIA, Role::Decode, |g| {
+    let target = target("nvidia", &[]);
+    let plan = plan(&target, Role::Decode, |g| {
         let data = Bytes::new(vec![0; 8 * Q4_0.size_of(64)]);
         let table =
             g.constant(&Tensor { name: "table".into(), format: &Q4_0, shape: vec![8, 64], data });
         let rows = table.gather(g.state("ids", Element::U32, Shape::new(Dim::Tokens, &[])));
         g.state("output", Element::F32, rows.shape()).assign(rows * 2.0);
     });
-    let mut source = launches(&plan, &plan.steps[0], &NVIDIA)[0].source.clone();
+    let mut source = launches(&plan, &plan.steps[0], &target)[0].source.clone();
     for skeleton in fs::read_dir("../shaders/skeletons").unwrap() {
         source = source.replace(&fs::read_to_string(skeleton.unwrap().path()).unwrap(), "");
     }

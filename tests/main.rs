@@ -6,6 +6,7 @@ mod bench;
 mod chat;
 mod commands;
 mod conformance;
+mod devices;
 mod kernels;
 mod models;
 mod ptx;
@@ -18,6 +19,7 @@ fn main() -> ExitCode {
     let trials = [
         conformance::trials,
         kernels::trials,
+        devices::trials,
         ptx::trials,
         models::trials,
         commands::trials,

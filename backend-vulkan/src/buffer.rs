@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use ash::vk;
-pub(crate) use gpu_allocator::MemoryLocation;
+use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use whipcrack_core::backend::Error;
 
 use crate::Checked;
 use crate::gpu::{Gpu, Owned};
+use crate::heaps::Heaps;
+
+/// Larger buffers would leave too much of a shared block unused.
+const MOST_SHARED: usize = 16 << 20;
 
 pub(crate) struct Buffer {
     pub raw: Owned<vk::Buffer>,
@@ -18,7 +22,24 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    pub fn new(gpu: &Arc<Gpu>, bytes: usize, location: MemoryLocation) -> Result<Self, Error> {
+    pub fn on_device(gpu: &Arc<Gpu>, bytes: usize, heaps: &mut Heaps) -> Result<Self, Error> {
+        Self::new(gpu, bytes, MemoryLocation::Unknown, |allowed| {
+            Some(1 << heaps.take(bytes, allowed)?)
+        })
+    }
+
+    /// Cached host memory serves both directions, and stays out of a card's small window.
+    pub fn on_host(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, Error> {
+        Self::new(gpu, bytes, MemoryLocation::GpuToCpu, Some)
+    }
+
+    /// `types` narrows a set of memory types.
+    fn new(
+        gpu: &Arc<Gpu>,
+        bytes: usize,
+        location: MemoryLocation,
+        types: impl FnOnce(u32) -> Option<u32>,
+    ) -> Result<Self, Error> {
         use vk::BufferUsageFlags as Usage;
         let info = vk::BufferCreateInfo::default()
             .size(bytes.max(1).next_multiple_of(16) as u64)
@@ -29,7 +50,12 @@ impl Buffer {
         let mut requirements = unsafe { gpu.raw.get_buffer_memory_requirements(*raw) };
         // A tile's 128-byte lines should not straddle the cache's.
         requirements.alignment = requirements.alignment.max(256);
-        let allocation_scheme = AllocationScheme::GpuAllocatorManaged;
+        requirements.memory_type_bits =
+            types(requirements.memory_type_bits).ok_or(Error::OutOfMemory(bytes))?;
+        let allocation_scheme = match bytes {
+            ..=MOST_SHARED => AllocationScheme::GpuAllocatorManaged,
+            _ => AllocationScheme::DedicatedBuffer(*raw),
+        };
         let wish = AllocationCreateDesc {
             name: "",
             requirements,

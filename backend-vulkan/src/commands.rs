@@ -12,6 +12,7 @@ use whipcrack_core::backend::Error;
 use crate::Checked;
 use crate::buffer::Buffer;
 use crate::gpu::{Gpu, Owned};
+use crate::pace::Piece;
 use crate::pipeline::Pipeline;
 
 /// A command buffer with a pool of its own.
@@ -100,11 +101,14 @@ impl Recorder<'_> {
         pipeline: &Pipeline,
         set: vk::DescriptorSet,
         rows: usize,
-        groups: [usize; 3],
+        piece: Piece,
     ) {
-        let (point, [x, y, z]) = (vk::PipelineBindPoint::COMPUTE, groups.map(|count| count as u32));
+        let point = vk::PipelineBindPoint::COMPUTE;
+        let [[left, top, front], [x, y, z]] =
+            [piece.first, piece.groups].map(|axes| axes.map(|n| n as u32));
         let rows = (rows as u32).to_ne_bytes();
-        // SAFETY: see `Recorder`. The set was made for the pipeline, and loading checked the grid.
+        // SAFETY: see `Recorder`. The set was made for the pipeline. Loading checked the grid, and let
+        // the pipeline start anywhere in it if it is ever cut.
         unsafe {
             self.device.cmd_bind_pipeline(self.raw, point, *pipeline.raw);
             self.device.cmd_bind_descriptor_sets(self.raw, point, *pipeline.layout, 0, &[set], &[]);
@@ -115,7 +119,7 @@ impl Recorder<'_> {
                 0,
                 &rows,
             );
-            self.device.cmd_dispatch(self.raw, x, y, z);
+            self.device.cmd_dispatch_base(self.raw, left, top, front, x, y, z);
         }
     }
 
@@ -170,7 +174,7 @@ impl Recorder<'_> {
     }
 }
 
-/// One submission at a time, and the wait for it.
+/// One run of submissions at a time, and the wait for it.
 pub(crate) struct Fence {
     raw: Owned<vk::Fence>,
     pending: bool,
@@ -183,14 +187,26 @@ impl Fence {
         Ok(Self { raw, pending: false })
     }
 
-    pub fn submit(&mut self, commands: &[&Commands]) -> Result<(), Error> {
+    pub fn submit(&mut self, commands: &Commands) -> Result<(), Error> {
+        self.submit_parts(None, std::slice::from_ref(commands))
+    }
+
+    /// Submits each part on its own, and a preface with the first.
+    pub fn submit_parts(
+        &mut self,
+        mut preface: Option<&Commands>,
+        parts: &[Commands],
+    ) -> Result<(), Error> {
         self.wait()?;
-        let (gpu, buffers) =
-            (&self.raw.gpu, commands.iter().map(|commands| commands.raw).collect::<Vec<_>>());
-        let info = vk::SubmitInfo::default().command_buffers(&buffers);
-        // SAFETY: the queue is locked, the fence is unsignalled, and the buffers are not pending.
-        unsafe { gpu.raw.queue_submit(*gpu.queue(), &[info], *self.raw) }.checked()?;
-        self.pending = true;
+        for (index, part) in parts.iter().enumerate() {
+            let buffers = Vec::from_iter(preface.take().into_iter().chain([part]).map(|c| c.raw));
+            let last = index + 1 == parts.len();
+            // SAFETY: the fence is unsignalled, so the buffers that it guards are not pending.
+            unsafe {
+                self.raw.gpu.submit(&buffers, if last { *self.raw } else { vk::Fence::null() })
+            }?;
+            self.pending = last;
+        }
         Ok(())
     }
 
@@ -232,7 +248,8 @@ impl Clock {
     }
 
     /// The time from each timestamp to the next, once all are written.
-    pub fn intervals(&self, tick: f32) -> Result<Vec<Duration>, Error> {
+    pub fn intervals(&self) -> Result<Vec<Duration>, Error> {
+        let (bits, tick) = self.pool.gpu.adapter.timestamps;
         let mut ticks = vec![0_u64; self.len];
         // SAFETY: there is a 64-bit result for each query.
         unsafe {
@@ -245,7 +262,8 @@ impl Clock {
         }
         .checked()?;
         let interval = |pair: &[u64]| {
-            Duration::from_nanos((pair[1].saturating_sub(pair[0]) as f64 * f64::from(tick)) as u64)
+            let ticks = pair[1].wrapping_sub(pair[0]) & u64::MAX >> (64 - bits);
+            Duration::from_nanos((ticks as f64 * f64::from(tick)) as u64)
         };
         Ok(ticks.windows(2).map(interval).collect())
     }

@@ -8,7 +8,7 @@ use whipcrack_core::backend::{Error, Executor, IN_FLIGHT};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::Allocation;
 
-use crate::buffer::{Buffer, MemoryLocation};
+use crate::buffer::Buffer;
 use crate::commands::{Clock, Commands, Fence};
 use crate::gpu::Gpu;
 use crate::program::Program;
@@ -34,7 +34,8 @@ pub(crate) struct Runner {
 struct Slot {
     fence: Fence,
     writes: Commands,
-    recordings: HashMap<(usize, Counts), Commands>,
+    recordings: HashMap<(usize, Counts), Vec<Commands>>,
+    /// A word that the run sets at its end, and then its result.
     result: Buffer,
 }
 
@@ -44,7 +45,7 @@ impl Runner {
         let results = plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
         let result_bytes = results.max().unwrap_or(0);
         let slot = |_| {
-            let result = Buffer::new(gpu, result_bytes, MemoryLocation::GpuToCpu)?;
+            let result = Buffer::on_host(gpu, 4 + result_bytes)?;
             Ok(Slot {
                 fence: Fence::new(gpu)?,
                 writes: Commands::record(gpu, |_| ())?,
@@ -68,11 +69,11 @@ impl Runner {
     }
 
     /// Runs the pending writes and then some commands of its own, and waits for them.
-    fn run_now(&mut self, commands: Option<&Commands>) -> Result<(), Error> {
+    fn run_now(&mut self, mut parts: Vec<Commands>) -> Result<(), Error> {
         let writes = std::mem::take(&mut self.writes);
-        let writes = Commands::record(&self.gpu, |record| self.program.update(record, writes))?;
+        parts.insert(0, Commands::record(&self.gpu, |record| self.program.update(record, writes))?);
         let mut fence = Fence::new(&self.gpu)?;
-        fence.submit(&[&writes].into_iter().chain(commands).collect::<Vec<_>>())?;
+        fence.submit_parts(None, &parts)?;
         fence.wait()
     }
 }
@@ -88,7 +89,7 @@ impl Executor for Runner {
 
     fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
         if !self.writes.is_empty() {
-            self.run_now(None)?;
+            self.run_now(Vec::new())?;
         }
         let buffer = &self.program.memory[&Allocation::State(state.into())];
         self.staging.download(buffer, bytemuck::cast_slice_mut(words))
@@ -103,27 +104,24 @@ impl Executor for Runner {
             if slot.recordings.len() == MOST_RECORDINGS {
                 slot.recordings.clear();
             }
-            let recording = Commands::record(&self.gpu, |record| {
-                program.record(record, index, counts, None);
+            let recording = program.record(index, counts, None, |record| {
+                record.full_barrier();
                 if let Some(result) = result {
-                    record.full_barrier();
-                    record.copy(
-                        (&program.memory[&result.allocation()], 0),
-                        (&slot.result, 0),
-                        result.bytes(counts),
-                    );
+                    let from = (&program.memory[&result.allocation()], 0);
+                    record.copy(from, (&slot.result, 4), result.bytes(counts));
                 }
+                record.update(&slot.result, 0, &[u32::MAX]);
             })?;
             slot.recordings.insert((index, counts), recording);
         }
-        let run = &slot.recordings[&(index, counts)];
-        if self.writes.is_empty() {
-            slot.fence.submit(&[run])?;
-        } else {
-            slot.writes
-                .record_again(|record| program.update(record, std::mem::take(&mut self.writes)))?;
-            slot.fence.submit(&[&slot.writes, run])?;
+        let writes = std::mem::take(&mut self.writes);
+        let has_writes = !writes.is_empty();
+        if has_writes {
+            slot.writes.record_again(|record| program.update(record, writes))?;
         }
+        slot.result.mapped()[..4].fill(0);
+        slot.fence
+            .submit_parts(has_writes.then_some(&slot.writes), &slot.recordings[&(index, counts)])?;
         self.in_flight.push_back(result.map_or(0, |result| result.bytes(counts)));
         self.slots.rotate_left(1);
         Ok(())
@@ -133,16 +131,19 @@ impl Executor for Runner {
         let slot = &mut self.slots[IN_FLIGHT - self.in_flight.len()];
         let bytes = self.in_flight.pop_front().expect("a run is in flight");
         slot.fence.wait()?;
-        Ok(bytemuck::cast_slice(&slot.result.mapped()[..bytes]).to_vec())
+        // A lost device may signal a fence without having done the work.
+        match bytemuck::cast_slice(&slot.result.mapped()[..4 + bytes]) {
+            [u32::MAX, result @ ..] => Ok(result.to_vec()),
+            _ => Err(self.gpu.lose()),
+        }
     }
 
     fn profile(&mut self, plan: usize, counts: Counts) -> Result<Vec<Duration>, Error> {
-        let Some(tick) = self.gpu.adapter.tick else { return Ok(Vec::new()) };
+        if self.gpu.adapter.timestamps.0 == 0 {
+            return Ok(Vec::new());
+        }
         let clock = Clock::new(&self.gpu, self.program.plans[plan].steps.len() + 1)?;
-        let run = Commands::record(&self.gpu, |record| {
-            self.program.record(record, plan, counts, Some(&clock))
-        })?;
-        self.run_now(Some(&run))?;
-        clock.intervals(tick)
+        self.run_now(self.program.record(plan, counts, Some(&clock), |_| ())?)?;
+        clock.intervals()
     }
 }

@@ -2,14 +2,17 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ash::khr::pipeline_executable_properties as explanations;
 use ash::vk;
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use whipcrack_core::backend::Error;
+use whipcrack_shaders::Target;
 
-use crate::Checked;
 use crate::probe::Adapter;
+use crate::{Checked, Options, pace};
 
 pub(crate) struct Instance {
     pub entry: ash::Entry,
@@ -53,19 +56,31 @@ impl Drop for Instance {
 pub(crate) struct Gpu {
     pub raw: ash::Device,
     pub adapter: Adapter,
+    pub target: Target,
+    /// The multiply-adds in one submission.
+    pub budget: usize,
+    pub explanations: Option<explanations::Device>,
     queue: Mutex<vk::Queue>,
+    /// Before the device counts as lost. A real loss takes them all.
+    submissions_left: AtomicUsize,
     allocator: ManuallyDrop<Mutex<Allocator>>,
     pub instance: Instance,
 }
 
 impl Gpu {
-    pub fn open(instance: Instance, adapter: Adapter) -> Result<Arc<Self>, Error> {
-        let matrices = adapter.target.matrix_side.is_some();
+    pub fn open(
+        instance: Instance,
+        adapter: Adapter,
+        target: Target,
+        options: &Options,
+    ) -> Result<Arc<Self>, Error> {
+        let matrices = target.matrices.is_some();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default()
-            .storage_buffer16_bit_access(true)
-            .uniform_and_storage_buffer16_bit_access(true);
+            .storage_buffer16_bit_access(target.half_floats)
+            .uniform_and_storage_buffer16_bit_access(target.half_floats);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
-            .shader_float16(true)
+            .shader_float16(target.half_floats)
+            .shader_int8(target.matrices.is_some_and(|matrices| matrices.bytes.is_some()))
             .vulkan_memory_model(matrices);
         let mut v13 = vk::PhysicalDeviceVulkan13Features::default()
             .subgroup_size_control(true)
@@ -73,16 +88,24 @@ impl Gpu {
             .shader_integer_dot_product(true);
         let mut matrix =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
-        let extensions = [ash::khr::cooperative_matrix::NAME.as_ptr()];
+        let mut explaining = vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default()
+            .pipeline_executable_info(true);
+        let mut extensions = Vec::new();
         let queues = [vk::DeviceQueueCreateInfo::default()
             .queue_family_index(adapter.queue_family)
             .queue_priorities(&[1.0])];
         let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
         info = info.push_next(&mut v11).push_next(&mut v12).push_next(&mut v13);
         if matrices {
-            info = info.enabled_extension_names(&extensions).push_next(&mut matrix);
+            extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
+            info = info.push_next(&mut matrix);
         }
-        // SAFETY: the probe found each of these features, or Vulkan 1.3 requires it.
+        if adapter.explains {
+            extensions.push(explanations::NAME.as_ptr());
+            info = info.push_next(&mut explaining);
+        }
+        let info = info.enabled_extension_names(&extensions);
+        // SAFETY: the probe found each of these features, or its version or extension requires it.
         let raw = unsafe { instance.raw.create_device(adapter.handle, &info, None) }.checked()?;
         // SAFETY: the device was made with this queue.
         let queue = Mutex::new(unsafe { raw.get_device_queue(adapter.queue_family, 0) });
@@ -97,11 +120,53 @@ impl Gpu {
         let allocator = ManuallyDrop::new(Mutex::new(
             allocator.map_err(|error| Error::Driver(error.to_string()))?,
         ));
-        Ok(Arc::new(Self { raw, adapter, queue, allocator, instance }))
+        Ok(Arc::new(Self {
+            budget: options.submission_work.unwrap_or(pace::budget(&target)),
+            explanations: adapter.explains.then(|| explanations::Device::new(&instance.raw, &raw)),
+            submissions_left: options.lost_after.unwrap_or(usize::MAX).into(),
+            raw,
+            adapter,
+            target,
+            queue,
+            allocator,
+            instance,
+        }))
     }
 
-    pub fn queue(&self) -> MutexGuard<'_, vk::Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    /// # Safety
+    /// The buffers are recorded and not pending, and the fence is null or unsignalled.
+    pub unsafe fn submit(
+        &self,
+        buffers: &[vk::CommandBuffer],
+        fence: vk::Fence,
+    ) -> Result<(), Error> {
+        let queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let spend = |left: usize| left.checked_sub(1);
+        let submitted =
+            match self.submissions_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend) {
+                // SAFETY: the caller's, and the queue is locked.
+                Ok(_) => unsafe {
+                    self.raw.queue_submit(
+                        *queue,
+                        &[vk::SubmitInfo::default().command_buffers(buffers)],
+                        fence,
+                    )
+                },
+                Err(_) => Err(vk::Result::ERROR_DEVICE_LOST),
+            };
+        if submitted.is_err() {
+            // No fence will tell when the earlier parts of this run end, and it is left half done.
+            // SAFETY: the queue is locked.
+            _ = unsafe { self.raw.queue_wait_idle(*queue) };
+            self.lose();
+        }
+        submitted.checked()
+    }
+
+    /// Makes every later submission fail.
+    pub fn lose(&self) -> Error {
+        self.submissions_left.store(0, Ordering::Relaxed);
+        Error::Lost
     }
 
     pub fn allocator(&self) -> MutexGuard<'_, Allocator> {

@@ -1,32 +1,35 @@
 //! Runs plans on a Vulkan 1.3 device.
 //!
 //! The loader is opened at run time, so a machine without one just has no devices. All of a
-//! plan's memory, pipelines and descriptors are made when it is loaded; a run replays a command
-//! buffer that was recorded once.
+//! plan's memory, pipelines and descriptors are made when it is loaded; a run replays command
+//! buffers that were recorded once.
 
 mod buffer;
 mod commands;
 mod executor;
+mod explain;
+mod facts;
 mod gpu;
+mod heaps;
+mod pace;
+mod paths;
 mod pipeline;
 mod probe;
+mod profiles;
 mod program;
 mod transfer;
 
 use std::sync::Arc;
 
 use ash::vk;
+use gpu::{Gpu, Instance};
+pub use paths::SWITCHES;
+use probe::Adapter;
+use profiles::PROFILES;
+use rayon::prelude::*;
 use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, Filled, REPLAY};
 use whipcrack_core::plan::{Memory, Plan};
-
-use gpu::{Gpu, Instance};
-use probe::Adapter;
-
-/// Kernel paths that can be switched off, with what each is.
-pub const SWITCHES: &[(&str, &str)] = &[
-    ("cooperative-matrix", "multiply prompts on the device's matrix units"),
-    ("integer-dot", "use the packed integer dot product instruction"),
-];
+use whipcrack_shaders::{Launch, Target, compile, disassemble};
 
 /// Ways to ask less of a device than it offers.
 #[derive(Clone, Debug, Default)]
@@ -35,45 +38,106 @@ pub struct Options {
     pub disabled: Vec<String>,
     /// A lower limit for a workgroup's shared memory, of at least 32 KiB.
     pub shared_bytes: Option<usize>,
+    /// One subgroup size for every kernel.
+    pub subgroup: Option<usize>,
+    /// The multiply-adds after which a submission is cut, in place of the device's own figure.
+    pub submission_work: Option<usize>,
+    /// For tests: the submissions after which the device acts as if it were lost.
+    pub lost_after: Option<usize>,
+}
+
+impl Options {
+    fn allow(&self, switch: &str) -> bool {
+        self.disabled.iter().all(|name| name != switch)
+    }
 }
 
 /// The devices that can run plans. Those that cannot are logged, with the reason.
 pub fn devices() -> Vec<Device> {
-    let adapters =
-        Instance::new().and_then(|instance| Adapter::all(&instance, &Options::default()));
+    let adapters = Instance::new().and_then(|instance| Adapter::all(&instance));
     let adapters = adapters.inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
-    let usable = adapters
-        .into_iter()
-        .filter_map(|adapter| adapter.inspect_err(|why| tracing::warn!("{why}")).ok());
-    usable.map(|adapter| adapter.device).collect()
+    let usable = |(index, adapter): (usize, Result<Adapter, Error>)| {
+        let device = adapter.and_then(|Adapter { facts, .. }| {
+            Ok(paths::describe(index, &facts, &paths::choose(&facts, &Options::default())?))
+        });
+        device.inspect_err(|why| tracing::warn!("Vulkan device {index}: {why}")).ok()
+    };
+    adapters.into_iter().enumerate().filter_map(usable).collect()
 }
 
-/// An opened device.
+/// The names of the classes of device that [`Vulkan::imagine`] knows.
+pub fn profiles() -> Vec<&'static str> {
+    PROFILES.iter().map(|profile| profile.name).collect()
+}
+
+/// An opened device, or just a profile to plan and compile for.
 pub struct Vulkan {
-    gpu: Arc<Gpu>,
+    gpu: Option<Arc<Gpu>>,
+    device: Device,
+    target: Target,
     capabilities: Capabilities,
-    replays: bool,
+    options: Options,
 }
 
 impl Vulkan {
     /// Opens the device with this [`Device::index`].
     pub fn open(index: usize, options: &Options) -> Result<Self, Error> {
         let instance = Instance::new()?;
-        let adapter =
-            Adapter::all(&instance, options)?.into_iter().nth(index).ok_or_else(|| {
-                Error::Unavailable(format!(
-                    "there is no Vulkan device {index}; `whip devices` lists them"
-                ))
-            })??;
-        let capabilities = adapter.target.capabilities();
-        let replays = !options.disabled.iter().any(|name| name == REPLAY);
-        Ok(Self { gpu: Gpu::open(instance, adapter)?, capabilities, replays })
+        let missing = || {
+            Error::Unavailable(format!(
+                "there is no Vulkan device {index}; `whip devices` lists them"
+            ))
+        };
+        let adapter = Adapter::all(&instance)?.into_iter().nth(index).ok_or_else(missing)??;
+        let backend = Self::with(index, &adapter.facts, options)?;
+        let gpu = Gpu::open(instance, adapter, backend.target.clone(), options)?;
+        Ok(Self { gpu: Some(gpu), ..backend })
+    }
+
+    /// A backend for one of the [`profiles`], which can do everything that needs no driver.
+    pub fn imagine(name: &str, options: &Options) -> Result<Self, Error> {
+        let profile = PROFILES.iter().find(|profile| profile.name == name).ok_or_else(|| {
+            Error::Unavailable(format!(
+                "there is no profile `{name}`, only {}",
+                profiles().join(", ")
+            ))
+        })?;
+        Self::with(0, &(profile.facts)(), options)
+    }
+
+    fn with(index: usize, facts: &facts::Facts, options: &Options) -> Result<Self, Error> {
+        let target = paths::choose(facts, options)?;
+        paths::mention_glsl(facts, options, &target);
+        let (device, capabilities) =
+            (paths::describe(index, facts, &target), target.capabilities());
+        Ok(Self { gpu: None, device, target, capabilities, options: options.clone() })
+    }
+
+    /// What its shaders are written for.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The device, or for a profile one that takes the same kernels.
+    fn compiler(&self) -> Result<Arc<Gpu>, Error> {
+        if let Some(gpu) = &self.gpu {
+            return Ok(gpu.clone());
+        }
+        let (instance, wanted) = (Instance::new()?, &self.target);
+        let is_alike = |adapter: &Adapter| {
+            let shape = |t: &Target| (t.subgroups, t.threads, t.shared_bytes, t.half_floats, t.matrices);
+            paths::choose(&adapter.facts, &self.options).is_ok_and(|own| shape(&own) == shape(wanted))
+        };
+        let adapter = Adapter::all(&instance)?.into_iter().flatten().find(is_alike).ok_or_else(|| {
+            Error::Unavailable(format!("that takes the driver of a device like {}", self.device.name))
+        })?;
+        Gpu::open(instance, adapter, wanted.clone(), &self.options)
     }
 }
 
 impl Backend for Vulkan {
     fn device(&self) -> &Device {
-        &self.gpu.adapter.device
+        &self.device
     }
 
     fn capabilities(&self) -> &Capabilities {
@@ -81,22 +145,28 @@ impl Backend for Vulkan {
     }
 
     fn footprint(&self, plans: &[Arc<Plan>]) -> usize {
-        let workspaces = plans
-            .iter()
-            .flat_map(|plan| program::all_launches(plan, &self.gpu.adapter.target))
-            .flatten();
+        let launches = plans.iter().flat_map(|plan| program::all_launches(plan, &self.target));
         Memory::of(plans).bytes(|_| true)
-            + workspaces.map(|launch| launch.workspace).max().unwrap_or(0)
+            + launches.flatten().map(|launch| launch.workspace).max().unwrap_or(0)
     }
 
     fn memory_in_use(&self) -> Option<usize> {
-        self.gpu.adapter.memory_in_use(&self.gpu.instance)
+        self.gpu.as_ref().and_then(|gpu| gpu.adapter.memory_in_use(&gpu.instance))
     }
 
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
-        let launches = program::all_launches(plan, &self.gpu.adapter.target);
-        (language == "wgsl")
-            .then(|| Ok(launches.into_iter().flatten().map(|launch| launch.source).collect()))
+        let launches = program::all_launches(plan, &self.target);
+        let launches = program::distinct(launches.iter().flatten()).into_par_iter();
+        let wgsl = |launch: &Launch| launch.source.clone() + launch.glsl.as_deref().unwrap_or("");
+        let spirv = |launch: &Launch| Ok(disassemble(&compile(launch, &self.target)?));
+        let explain = match language {
+            "wgsl" => return Some(Ok(launches.map(wgsl).collect())),
+            "spirv" => return Some(launches.map(spirv).collect()),
+            "statistics" => explain::statistics,
+            "assembly" => explain::assembly,
+            _ => return None,
+        };
+        Some(self.compiler().and_then(|gpu| launches.map(|launch| explain(&gpu, launch)).collect()))
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
@@ -108,8 +178,10 @@ impl Backend for Vulkan {
         plans: &[Arc<Plan>],
         filled: &Filled,
     ) -> Result<Box<dyn Executor>, Error> {
-        let program = program::Program::load(&self.gpu, plans, filled)?;
-        Ok(Box::new(executor::Runner::new(&self.gpu, program, self.replays)?))
+        let absent = || Error::Unavailable("a profile cannot run a model".into());
+        let gpu = self.gpu.as_ref().ok_or_else(absent)?;
+        let program = program::Program::load(gpu, plans, filled)?;
+        Ok(Box::new(executor::Runner::new(gpu, program, self.options.allow(REPLAY))?))
     }
 }
 

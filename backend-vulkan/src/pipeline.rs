@@ -20,10 +20,13 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn compile(gpu: &Arc<Gpu>, launch: &Launch) -> Result<Self, Error> {
-        let target = &gpu.adapter.target;
-        let code = whipcrack_shaders::compile(&launch.source, target)?;
-        // SAFETY: the code is SPIR-V that naga validated.
+    pub fn compile(
+        gpu: &Arc<Gpu>,
+        launch: &Launch,
+        flags: vk::PipelineCreateFlags,
+    ) -> Result<Self, Error> {
+        let code = whipcrack_shaders::compile(launch, &gpu.target)?;
+        // SAFETY: the code is SPIR-V that naga validated, and the device has the features that it uses.
         let module = gpu.own(unsafe {
             gpu.raw.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)
         })?;
@@ -45,16 +48,18 @@ impl Pipeline {
         let layout = gpu.own(unsafe { gpu.raw.create_pipeline_layout(&info, None) })?;
 
         let mut subgroup = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
-            .required_subgroup_size(target.subgroup as u32);
+            .required_subgroup_size(launch.subgroup as u32);
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
             .flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS)
             .stage(STAGE)
             .module(*module)
             .name(c"main");
-        if gpu.adapter.pins_subgroup {
+        let [least, most] = gpu.adapter.facts.subgroups;
+        if least < most {
             stage = stage.push_next(&mut subgroup);
         }
-        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout);
+        let info =
+            vk::ComputePipelineCreateInfo::default().flags(flags).stage(stage).layout(*layout);
         // SAFETY: the layout has the shader's bindings, and the shader was written for this device.
         let made =
             unsafe { gpu.raw.create_compute_pipelines(vk::PipelineCache::null(), &[info], None) };

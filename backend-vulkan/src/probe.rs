@@ -1,48 +1,42 @@
-//! What each physical device offers, asked once and put in the terms that shaders need.
+//! Asking physical devices what they offer.
 
 use std::ffi::CStr;
 
-use ash::vk;
-use whipcrack_core::backend::{Device, Error, Kind};
-use whipcrack_shaders::Target;
+use ash::vk::{self, ComponentTypeKHR as Component, ShaderStageFlags};
+use whipcrack_core::backend::{Error, Kind};
+use whipcrack_shaders::Shape;
 
+use crate::Checked;
+use crate::facts::{Facts, Heap};
 use crate::gpu::Instance;
-use crate::{Checked, Options};
 
-/// A physical device that can run plans.
+type Budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>;
+
+/// A physical device with what every kernel path needs.
 pub(crate) struct Adapter {
     pub handle: vk::PhysicalDevice,
-    pub device: Device,
-    pub target: Target,
+    pub facts: Facts,
     pub queue_family: u32,
-    /// Whether a pipeline can name its subgroup size. If not, there is only one.
-    pub pins_subgroup: bool,
-    /// Nanoseconds in a timestamp's tick, if the queue has timestamps.
-    pub tick: Option<f32>,
+    /// The bits in a timestamp, which may be none, and the nanoseconds in its tick.
+    pub timestamps: (u32, f32),
+    /// Whether it can tell what it compiled a kernel to.
+    pub explains: bool,
 }
 
 impl Adapter {
     /// Every physical device, or why it is of no use.
-    pub fn all(instance: &Instance, options: &Options) -> Result<Vec<Result<Self, Error>>, Error> {
+    pub fn all(instance: &Instance) -> Result<Vec<Result<Self, Error>>, Error> {
         // SAFETY: the instance is alive.
         let handles = unsafe { instance.raw.enumerate_physical_devices() }.checked()?;
-        let probe = |(index, handle)| Probe { instance, handle }.adapter(index, options);
-        Ok(handles.into_iter().enumerate().map(probe).collect())
+        Ok(handles.into_iter().map(|handle| Probe::new(instance, handle)?.adapter()).collect())
     }
 
     /// What this process holds of the device's own heaps, if the driver keeps count.
     pub fn memory_in_use(&self, instance: &Instance) -> Option<usize> {
-        Probe { instance, handle: self.handle }.has(ash::ext::memory_budget::NAME).then(|| {
-            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-            let mut all = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-            // SAFETY: the instance is alive, and the device has the extension.
-            unsafe { instance.raw.get_physical_device_memory_properties2(self.handle, &mut all) };
-            let memory = all.memory_properties;
-            let heaps = memory.memory_heaps_as_slice().iter().zip(budget.heap_usage);
-            let own =
-                heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-            own.map(|(_, used)| used as usize).sum()
-        })
+        let (memory, budgets) = Probe::new(instance, self.handle).ok()?.memory();
+        let heaps = memory.memory_heaps_as_slice().iter().zip(budgets?.heap_usage);
+        let own = heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        Some(own.map(|(_, used)| used as usize).sum())
     }
 }
 
@@ -50,95 +44,89 @@ impl Adapter {
 struct Probe<'a> {
     instance: &'a Instance,
     handle: vk::PhysicalDevice,
+    extensions: Vec<vk::ExtensionProperties>,
 }
 
-impl Probe<'_> {
-    fn adapter(&self, index: usize, options: &Options) -> Result<Adapter, Error> {
+impl<'a> Probe<'a> {
+    fn new(instance: &'a Instance, handle: vk::PhysicalDevice) -> Result<Self, Error> {
+        // SAFETY: the device is the instance's.
+        let extensions = unsafe { instance.raw.enumerate_device_extension_properties(handle) };
+        Ok(Self { instance, handle, extensions: extensions.checked()? })
+    }
+
+    fn adapter(&self) -> Result<Adapter, Error> {
         // SAFETY: see `Probe`.
         let properties = unsafe { self.instance.raw.get_physical_device_properties(self.handle) };
         let (name, limits) = (text(properties.device_name_as_c_str()), &properties.limits);
-        let require = |holds: bool, what: &str| match holds {
-            true => Ok(()),
-            false => {
-                Err(Error::Unavailable(format!("Vulkan device {index}, {name}, lacks {what}")))
-            }
-        };
-        require(
-            properties.api_version >= vk::API_VERSION_1_3,
-            "Vulkan 1.3; a newer driver may have it",
-        )?;
-
+        let lacks = |what: &str| Error::Unavailable(format!("{name} lacks {what}"));
+        if properties.api_version < vk::API_VERSION_1_3 {
+            return Err(lacks("Vulkan 1.3; a newer driver may have it"));
+        }
         let v11: vk::PhysicalDeviceVulkan11Properties = self.properties();
         let v12: vk::PhysicalDeviceVulkan12Properties = self.properties();
         let v13: vk::PhysicalDeviceVulkan13Properties = self.properties();
+        let operations = vk::SubgroupFeatureFlags::VOTE
+            | vk::SubgroupFeatureFlags::ARITHMETIC
+            | vk::SubgroupFeatureFlags::SHUFFLE;
+        if !v11.subgroup_supported_operations.contains(operations) {
+            return Err(lacks("subgroup operations"));
+        }
+        // From SPIR-V 1.6 on, a pipeline that names no size may get any.
+        let varies = v13.min_subgroup_size < v13.max_subgroup_size;
+        if varies && !v13.required_subgroup_size_stages.contains(ShaderStageFlags::COMPUTE) {
+            return Err(lacks("a way to fix its subgroup size"));
+        }
+        let (queue_family, bits) = self.compute_queue().ok_or_else(|| lacks("a compute queue"))?;
+
         let storage: vk::PhysicalDeviceVulkan11Features = self.features();
         let halves = [
             self.features::<vk::PhysicalDeviceVulkan12Features>().shader_float16,
             storage.storage_buffer16_bit_access,
             storage.uniform_and_storage_buffer16_bit_access,
         ];
-        require(halves == [vk::TRUE; 3], "half-precision floats")?;
-        let operations = vk::SubgroupFeatureFlags::VOTE
-            | vk::SubgroupFeatureFlags::ARITHMETIC
-            | vk::SubgroupFeatureFlags::SHUFFLE;
-        require(v11.subgroup_supported_operations.contains(operations), "subgroup operations")?;
-        let pins_subgroup = v13.min_subgroup_size < v13.max_subgroup_size
-            && v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
-        let subgroup = match pins_subgroup {
-            true => 32.clamp(v13.min_subgroup_size, v13.max_subgroup_size),
-            false => v11.subgroup_size,
-        } as usize;
-        require((4..=64).contains(&subgroup), "subgroups of 4 to 64")?;
-        require(limits.max_compute_shared_memory_size >= 32 << 10, "32 KiB of shared memory")?;
-        let subgroups = if pins_subgroup { v13.max_compute_workgroup_subgroups } else { u32::MAX };
-        let threads = (limits.max_compute_work_group_invocations)
-            .min(limits.max_compute_work_group_size[0])
-            .min(subgroups.saturating_mul(subgroup as u32)) as usize;
-        require(threads >= 256, "workgroups of 256")?;
-        require(limits.max_per_stage_descriptor_storage_buffers >= 12, "12 storage buffers")?;
-        let queue = self.compute_queue();
-        require(queue.is_some(), "a compute queue")?;
-        let (queue_family, timestamps) = queue.unwrap_or_default();
-
-        let enabled = |name: &str| !options.disabled.iter().any(|disabled| disabled == name);
-        // Byte offsets stay clear of the sign bit, which not every driver treats as a digit.
-        let binding = u64::from(limits.max_storage_buffer_range)
-            .min(v11.max_memory_allocation_size)
-            .min(1 << 31);
-        let target = Target {
-            subgroup,
-            threads,
-            shared_bytes: options
-                .shared_bytes
-                .unwrap_or(usize::MAX)
-                .min(limits.max_compute_shared_memory_size as usize),
-            integer_dot: enabled("integer-dot"),
-            matrix_side: self.matrix_side(subgroup).filter(|_| enabled("cooperative-matrix")),
-            unrolls: properties.device_type != vk::PhysicalDeviceType::CPU,
-            subgroup_barriers: v12.driver_id != vk::DriverId::MESA_LLVMPIPE,
-            processors: self.processors(),
-            buffer_bytes: binding as usize,
-            bindings: limits.max_per_stage_descriptor_storage_buffers.min(32) as usize,
-        };
-        let kind = match properties.device_type {
-            vk::PhysicalDeviceType::DISCRETE_GPU => Kind::Discrete,
-            vk::PhysicalDeviceType::CPU => Kind::Software,
-            _ => Kind::Integrated,
-        };
-        let driver =
-            format!("{} {}", text(v12.driver_name_as_c_str()), text(v12.driver_info_as_c_str()));
-        let device = Device {
-            backend: "vulkan",
-            index,
-            name,
+        let facts = Facts {
+            driver: [v12.driver_name_as_c_str(), v12.driver_info_as_c_str()].map(text).join(" "),
+            driver_id: v12.driver_id,
+            vendor: properties.vendor_id,
             uuid: Some(v11.device_uuid),
-            driver,
-            kind,
-            memory: Some(self.memory()),
-            path: target.describe(),
+            kind: match properties.device_type {
+                vk::PhysicalDeviceType::DISCRETE_GPU => Kind::Discrete,
+                vk::PhysicalDeviceType::CPU => Kind::Software,
+                _ => Kind::Integrated,
+            },
+            subgroups: [v13.min_subgroup_size as usize, v13.max_subgroup_size as usize],
+            most_subgroups: if varies {
+                v13.max_compute_workgroup_subgroups as usize
+            } else {
+                usize::MAX
+            },
+            threads: limits
+                .max_compute_work_group_invocations
+                .min(limits.max_compute_work_group_size[0]) as usize,
+            shared_bytes: limits.max_compute_shared_memory_size as usize,
+            buffer_bytes: u64::from(limits.max_storage_buffer_range)
+                .min(v11.max_memory_allocation_size)
+                .min(v13.max_buffer_size) as usize,
+            bindings: (limits.max_per_stage_descriptor_storage_buffers)
+                .min(limits.max_descriptor_set_storage_buffers)
+                .min(limits.max_per_stage_resources) as usize,
+            half_floats: halves == [vk::TRUE; 3],
+            half_shapes: self.shapes(Component::FLOAT16, Component::FLOAT32),
+            byte_shapes: self.shapes(Component::SINT8, Component::SINT32),
+            mixed_dot: v13.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated
+                == vk::TRUE,
+            float8: self.has(c"VK_EXT_shader_float8"),
+            processors: self.processors().filter(|&count| count > 0).map(|count| count as usize),
+            heaps: self.heaps(),
+            name,
         };
-        let tick = timestamps.then_some(limits.timestamp_period);
-        Ok(Adapter { handle: self.handle, device, target, queue_family, pins_subgroup, tick })
+        Ok(Adapter {
+            handle: self.handle,
+            facts,
+            queue_family,
+            timestamps: (bits, limits.timestamp_period),
+            explains: self.has(ash::khr::pipeline_executable_properties::NAME),
+        })
     }
 
     fn properties<T: vk::ExtendsPhysicalDeviceProperties2 + Default>(&self) -> T {
@@ -158,71 +146,82 @@ impl Probe<'_> {
     }
 
     fn has(&self, extension: &CStr) -> bool {
-        // SAFETY: see `Probe`.
-        let all = unsafe { self.instance.raw.enumerate_device_extension_properties(self.handle) };
-        all.unwrap_or_default().iter().any(|known| known.extension_name_as_c_str() == Ok(extension))
+        self.extensions.iter().any(|known| known.extension_name_as_c_str() == Ok(extension))
     }
 
-    /// The first family that computes, and whether it has timestamps.
-    fn compute_queue(&self) -> Option<(u32, bool)> {
+    /// The first family that computes, and the bits in its timestamps.
+    fn compute_queue(&self) -> Option<(u32, u32)> {
         // SAFETY: see `Probe`.
         let families =
             unsafe { self.instance.raw.get_physical_device_queue_family_properties(self.handle) };
         let (index, family) = (0..)
             .zip(families)
             .find(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE))?;
-        Some((index, family.timestamp_valid_bits > 0))
+        Some((index, family.timestamp_valid_bits))
     }
 
-    fn matrix_side(&self, subgroup: usize) -> Option<usize> {
+    fn shapes(&self, operands: Component, sums: Component) -> Vec<Shape> {
         let offered = self.has(ash::khr::cooperative_matrix::NAME)
             && self.features::<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR>().cooperative_matrix
-                == vk::TRUE;
+                == vk::TRUE
+            && (self.properties::<vk::PhysicalDeviceCooperativeMatrixPropertiesKHR>())
+                .cooperative_matrix_supported_stages
+                .contains(ShaderStageFlags::COMPUTE)
+            && (operands != Component::SINT8
+                || self.features::<vk::PhysicalDeviceVulkan12Features>().shader_int8 == vk::TRUE);
         if !offered {
-            return None;
+            return Vec::new();
         }
         let extension =
             ash::khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
         // SAFETY: see `Probe`; the device has the extension.
-        let shapes =
-            unsafe { extension.get_physical_device_cooperative_matrix_properties(self.handle) }
-                .ok()?;
-        let has_square = |side: u32| {
-            shapes.iter().any(|shape| {
-                [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
-                    && [shape.a_type, shape.b_type] == [vk::ComponentTypeKHR::FLOAT16; 2]
-                    && [shape.c_type, shape.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2]
-                    && shape.scope == vk::ScopeKHR::SUBGROUP
-            })
-        };
-        // The lanes of a subgroup share a matrix's rows out, four elements at a time.
-        [16, 8]
-            .into_iter()
-            .find(|&side| has_square(side as u32) && (side..=side * side / 4).contains(&subgroup))
+        let all =
+            unsafe { extension.get_physical_device_cooperative_matrix_properties(self.handle) };
+        let wanted = all.unwrap_or_default().into_iter().filter(|shape| {
+            [shape.a_type, shape.b_type, shape.c_type, shape.result_type]
+                == [operands, operands, sums, sums]
+                && shape.scope == vk::ScopeKHR::SUBGROUP
+                && shape.saturating_accumulation == vk::FALSE
+        });
+        wanted.map(|shape| [shape.m_size, shape.n_size, shape.k_size].map(|n| n as usize)).collect()
     }
 
-    fn processors(&self) -> usize {
+    fn processors(&self) -> Option<u32> {
         if self.has(ash::nv::shader_sm_builtins::NAME) {
-            self.properties::<vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV>().shader_sm_count
-                as usize
-        } else if self.has(ash::amd::shader_core_properties2::NAME) {
-            self.properties::<vk::PhysicalDeviceShaderCoreProperties2AMD>()
-                .active_compute_unit_count as usize
-        } else {
-            16
+            let properties: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV = self.properties();
+            return Some(properties.shader_sm_count);
         }
+        self.has(ash::amd::shader_core_properties2::NAME).then(|| {
+            self.properties::<vk::PhysicalDeviceShaderCoreProperties2AMD>()
+                .active_compute_unit_count
+        })
     }
 
-    /// The size of the heaps that are the device's own, a small window into one of them aside.
-    fn memory(&self) -> usize {
-        // SAFETY: see `Probe`.
-        let memory =
-            unsafe { self.instance.raw.get_physical_device_memory_properties(self.handle) };
-        let local = memory
-            .memory_heaps_as_slice()
-            .iter()
-            .filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-        local.map(|heap| heap.size as usize).max().unwrap_or(0)
+    fn memory(&self) -> (vk::PhysicalDeviceMemoryProperties, Option<Budgets>) {
+        let budgeted = self.has(ash::ext::memory_budget::NAME);
+        let mut budgets = Budgets::default();
+        let mut all = vk::PhysicalDeviceMemoryProperties2::default();
+        if budgeted {
+            all = all.push_next(&mut budgets);
+        }
+        // SAFETY: as for `properties`.
+        unsafe { self.instance.raw.get_physical_device_memory_properties2(self.handle, &mut all) };
+        (all.memory_properties, budgeted.then_some(budgets))
+    }
+
+    /// A heap's budget allows for other programs, if the driver keeps one.
+    fn heaps(&self) -> Vec<Heap> {
+        let (memory, budgets) = self.memory();
+        let heap = |(index, heap): (usize, &vk::MemoryHeap)| {
+            let left = budgets.map(|all| all.heap_budget[index].saturating_sub(all.heap_usage[index]));
+            let types = (0..).zip(memory.memory_types_as_slice());
+            let types = types.filter(|(_, ty)| ty.heap_index as usize == index);
+            Heap {
+                budget: heap.size.min(left.unwrap_or(u64::MAX)) as usize,
+                types: types.map(|(number, ty)| (number, ty.property_flags)).collect(),
+            }
+        };
+        memory.memory_heaps_as_slice().iter().enumerate().map(heap).collect()
     }
 }
 

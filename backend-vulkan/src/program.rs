@@ -1,6 +1,7 @@
 //! Plans, made ready to record: their memory filled, their steps compiled and bound.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use ash::vk;
@@ -10,9 +11,11 @@ use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan};
 use whipcrack_shaders::{Binding, Grid, Launch, Target};
 
-use crate::buffer::{Buffer, MemoryLocation};
-use crate::commands::{Clock, Recorder};
+use crate::buffer::Buffer;
+use crate::commands::{Clock, Commands, Recorder};
 use crate::gpu::Gpu;
+use crate::heaps::Heaps;
+use crate::pace::{self, Piece};
 use crate::pipeline::{Descriptors, Pipeline};
 use crate::transfer;
 
@@ -29,13 +32,22 @@ pub(crate) struct Program {
     /// By plan, then by step.
     dispatches: Vec<Vec<Vec<Dispatch>>>,
     _descriptors: Descriptors,
+    gpu: Arc<Gpu>,
 }
 
 struct Dispatch {
     pipeline: Arc<Pipeline>,
     set: vk::DescriptorSet,
     grid: Grid,
+    work: usize,
     uses_workspace: bool,
+}
+
+/// A part of a run.
+enum Call<'a> {
+    Barrier,
+    Dispatch(&'a Dispatch, usize, Piece),
+    Timestamp(&'a Clock, usize),
 }
 
 /// The launches of each step.
@@ -43,9 +55,15 @@ pub(crate) fn all_launches(plan: &Plan, target: &Target) -> Vec<Vec<Launch>> {
     plan.steps.par_iter().map(|step| whipcrack_shaders::launches(plan, step, target)).collect()
 }
 
+/// The first launch of each shader.
+pub(crate) fn distinct<'a>(launches: impl Iterator<Item = &'a Launch>) -> Vec<&'a Launch> {
+    let mut seen: HashSet<&str> = HashSet::new();
+    launches.filter(|launch| seen.insert(&launch.source)).collect()
+}
+
 impl Program {
     pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], filled: &Filled) -> Result<Self, Error> {
-        let target = &gpu.adapter.target;
+        let target = &gpu.target;
         let launches: Vec<Vec<Vec<Launch>>> =
             plans.iter().map(|plan| all_launches(plan, target)).collect();
         let flat = || launches.iter().flatten().flatten();
@@ -60,18 +78,18 @@ impl Program {
             )));
         }
 
-        let distinct: HashMap<&str, &Launch> =
-            flat().map(|launch| (&launch.source[..], launch)).collect();
-        let compile = |(&source, launch): (&&'_ str, &&Launch)| {
-            Ok((source.to_owned(), Arc::new(Pipeline::compile(gpu, launch)?)))
+        let most_rows = plans.iter().map(|plan| plan.capacity.tokens).max().unwrap_or(0);
+        let compile = |launch: &Launch| {
+            let may_be_cut = launch.work.saturating_mul(most_rows) > gpu.budget;
+            let flags = if may_be_cut {
+                vk::PipelineCreateFlags::DISPATCH_BASE
+            } else {
+                Default::default()
+            };
+            Ok((launch.source.clone(), Arc::new(Pipeline::compile(gpu, launch, flags)?)))
         };
-        let (pipelines, memory) = rayon::join(
-            || {
-                distinct
-                    .par_iter()
-                    .map(compile)
-                    .collect::<Result<HashMap<String, Arc<Pipeline>>, Error>>()
-            },
+        let (pipelines, memory): (Result<HashMap<String, Arc<Pipeline>>, Error>, _) = rayon::join(
+            || distinct(flat()).into_par_iter().map(compile).collect(),
             || allocate(gpu, plans, workspace, counters, filled),
         );
         let (pipelines, memory) = (pipelines?, memory?);
@@ -91,7 +109,13 @@ impl Program {
             let pipeline = pipelines[&launch.source].clone();
             let set = descriptors
                 .bind(&pipeline, &launch.bindings.iter().map(buffer).collect::<Vec<_>>())?;
-            Ok(Dispatch { pipeline, set, grid: launch.grid, uses_workspace: launch.workspace > 0 })
+            Ok(Dispatch {
+                pipeline,
+                set,
+                grid: launch.grid,
+                work: launch.work,
+                uses_workspace: launch.workspace > 0,
+            })
         };
         let mut dispatches = Vec::new();
         for (plan, launches) in plans.iter().zip(&launches) {
@@ -103,7 +127,13 @@ impl Program {
             });
             dispatches.push(steps.collect::<Result<_, Error>>()?);
         }
-        Ok(Self { plans: plans.to_vec(), memory, dispatches, _descriptors: descriptors })
+        Ok(Self {
+            plans: plans.to_vec(),
+            memory,
+            dispatches,
+            _descriptors: descriptors,
+            gpu: gpu.clone(),
+        })
     }
 
     /// Records the host's writes. A later one may overwrite an earlier one.
@@ -116,31 +146,61 @@ impl Program {
         }
     }
 
-    /// Records one run. With a clock, each step runs alone between two timestamps.
+    /// Records one run, as its submissions. With a clock, each step runs alone between two timestamps.
     pub fn record(
         &self,
-        record: &mut Recorder,
         plan: usize,
         counts: Counts,
         clock: Option<&Clock>,
-    ) {
+        ending: impl Fn(&mut Recorder),
+    ) -> Result<Vec<Commands>, Error> {
+        let calls = self.calls(plan, counts, clock);
+        let work = |call: &Call| if let Call::Dispatch(.., piece) = call { piece.work } else { 0 };
+        let parts = pace::submissions(&calls, work, self.gpu.budget);
+        let part = |(index, calls): (usize, &&[Call])| {
+            Commands::record(&self.gpu, |record| {
+                for call in *calls {
+                    match *call {
+                        Call::Barrier => record.compute_barrier(),
+                        Call::Dispatch(it, rows, piece) => {
+                            record.dispatch(&it.pipeline, it.set, rows, piece)
+                        }
+                        Call::Timestamp(clock, index) => record.timestamp(clock, index),
+                    }
+                }
+                if index + 1 == parts.len() {
+                    ending(record);
+                }
+            })
+        };
+        parts.iter().enumerate().map(part).collect()
+    }
+
+    fn calls<'a>(&'a self, plan: usize, counts: Counts, clock: Option<&'a Clock>) -> Vec<Call<'a>> {
         let steps = self.plans[plan].steps.iter().zip(&self.dispatches[plan]);
+        let mut calls = Vec::from_iter(clock.map(|clock| Call::Timestamp(clock, 0)));
         // Whether anything has been launched since the last barrier, and whether one is due.
         let (mut running, mut due) = (false, false);
-        clock.inspect(|clock| record.timestamp(clock, 0));
         for (index, (step, dispatches)) in steps.enumerate() {
             due |= step.barrier || clock.is_some();
             let rows = step.rows.len(counts);
             for dispatch in dispatches.iter().filter(|_| rows > 0) {
                 // The planner knows nothing of the workspace.
                 if running && (due || dispatch.uses_workspace) {
-                    record.compute_barrier();
+                    calls.push(Call::Barrier);
                 }
-                record.dispatch(&dispatch.pipeline, dispatch.set, rows, dispatch.grid.groups(rows));
+                let whole = Piece {
+                    first: [0; 3],
+                    groups: dispatch.grid.groups(rows),
+                    work: dispatch.work * rows,
+                };
+                let pieces = whole.cut(self.gpu.budget).into_iter();
+                calls.extend(pieces.map(|piece| Call::Dispatch(dispatch, rows, piece)));
                 (running, due) = (true, false);
             }
-            clock.inspect(|clock| record.timestamp(clock, index + 1));
+            calls.extend(clock.map(|clock| Call::Timestamp(clock, index + 1)));
         }
+        calls
     }
 }
 
@@ -154,9 +214,12 @@ fn allocate(
     let (scratch, zeros) = (Home::Scratch(usize::MAX), Home::State(String::new()));
     let Memory(mut wanted) = Memory::of(plans);
     wanted.extend([(WORKSPACE, (workspace, &scratch)), (COUNTERS, (4 * counters, &zeros))]);
-    let mut memory = BTreeMap::new();
-    for (allocation, &(bytes, _)) in &wanted {
-        memory.insert(allocation.clone(), Buffer::new(gpu, bytes, MemoryLocation::GpuOnly)?);
+    // The largest go first, so that the smallest fill what each heap has left.
+    let mut by_size = Vec::from_iter(&wanted);
+    by_size.sort_by_key(|(_, (bytes, _))| Reverse(*bytes));
+    let (mut memory, mut heaps) = (BTreeMap::new(), Heaps::of(&gpu.adapter.facts));
+    for (allocation, &(bytes, _)) in by_size {
+        memory.insert(allocation.clone(), Buffer::on_device(gpu, bytes, &mut heaps)?);
     }
     let homes = wanted.values().map(|&(_, home)| home);
     transfer::initialize(gpu, &memory.values().zip(homes).collect::<Vec<_>>(), filled)?;

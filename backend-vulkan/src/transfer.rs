@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use whipcrack_core::backend::{Error, Filled};
+use whipcrack_core::backend::{Error, Filled, Kind};
 use whipcrack_core::plan::Home;
 
-use crate::buffer::{Buffer, MemoryLocation};
+use crate::buffer::Buffer;
 use crate::commands::{Commands, Fence};
 use crate::gpu::Gpu;
 
@@ -21,8 +21,7 @@ pub(crate) struct Staging {
 impl Staging {
     /// Staging for copies of up to `bytes`; longer ones go in parts.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, Error> {
-        // Cached host memory serves both directions, and stays out of a card's small window.
-        let buffer = Buffer::new(gpu, bytes.clamp(16, STAGING_BYTES), MemoryLocation::GpuToCpu)?;
+        let buffer = Buffer::on_host(gpu, bytes.clamp(16, STAGING_BYTES))?;
         Ok(Self { fence: Fence::new(gpu)?, commands: Commands::record(gpu, |_| ())?, buffer })
     }
 
@@ -31,7 +30,7 @@ impl Staging {
         for (offset, out) in (0..).step_by(part).zip(out.chunks_mut(part)) {
             self.commands
                 .record_again(|record| record.copy((from, offset), (&self.buffer, 0), out.len()))?;
-            self.fence.submit(&[&self.commands])?;
+            self.fence.submit(&self.commands)?;
             self.fence.wait()?;
             out.copy_from_slice(&self.buffer.mapped()[..out.len()]);
         }
@@ -48,7 +47,7 @@ impl Staging {
         self.fence.wait()?;
         fill(&mut self.buffer.mapped()[..bytes]);
         self.commands.record_again(|record| record.copy((&self.buffer, 0), to, bytes))?;
-        self.fence.submit(&[&self.commands])
+        self.fence.submit(&self.commands)
     }
 }
 
@@ -65,6 +64,12 @@ pub(crate) fn initialize(
             stagings.swap(0, 1);
             stagings[0].upload((buffer, offset), bytes, fill)
         })?;
+        // Unified memory would otherwise hold the weights twice: repacked, and as the mapped file.
+        if let (Home::Packed(tensor, _), Kind::Integrated | Kind::Software) =
+            (home, gpu.adapter.facts.kind)
+        {
+            tensor.data.release();
+        }
         filled(home);
     }
     let [last, other] = &mut stagings;
@@ -79,6 +84,6 @@ pub(crate) fn initialize(
             }
         }
     })?;
-    other.fence.submit(&[&other.commands])?;
+    other.fence.submit(&other.commands)?;
     last.fence.wait().and(other.fence.wait())
 }

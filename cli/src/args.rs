@@ -99,6 +99,15 @@ pub struct Hardware {
     /// Use the CUDA kernels of an older card, from sm_75 to sm_90
     #[arg(long, value_name = "sm_NN", value_parser = compute_capability)]
     cuda_arch: Option<u32>,
+    /// Run all of Vulkan's kernels with subgroups of this size
+    #[arg(long, value_name = "N")]
+    subgroup_size: Option<usize>,
+    /// Take at most this much of the device's memory
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    memory_limit: Option<u32>,
+    /// Make no buffer larger than this
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    buffer_limit: Option<u32>,
     /// Threads for the CPU backend [default: one for each core]
     #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -117,6 +126,9 @@ impl Hardware {
         options.backend = self.backend;
         options.device = self.device;
         options.cuda_arch = self.cuda_arch;
+        options.subgroup_size = self.subgroup_size;
+        [options.memory_limit, options.buffer_limit] =
+            [self.memory_limit, self.buffer_limit].map(|limit| limit.map(|mib| (mib as usize) << 20));
         options.threads = self.threads.map(usize::from);
         options.disabled = self.disable.clone();
         options

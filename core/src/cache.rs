@@ -21,6 +21,11 @@ impl Cache {
         Self(caches.map(|caches| caches.join("whipcrack").join(name)))
     }
 
+    /// Any other folder.
+    pub fn at(folder: &Path) -> Self {
+        Self(Some(folder.into()))
+    }
+
     /// The entry for `key`, which must hold everything that `compute` depends on.
     pub fn get_or_compute<E>(
         &self,

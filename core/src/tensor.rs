@@ -1,5 +1,6 @@
 //! Constant tensors: a format, a shape and bytes that live in a mapped file or in memory.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
@@ -9,9 +10,13 @@ use crate::formats::{self, Format};
 /// A cheaply cloned range of immutable bytes.
 #[derive(Clone)]
 pub struct Bytes {
-    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    owner: Arc<dyn Owner>,
     range: Range<usize>,
 }
+
+trait Owner: AsRef<[u8]> + Any + Send + Sync {}
+
+impl<T: AsRef<[u8]> + Any + Send + Sync> Owner for T {}
 
 impl Bytes {
     /// Takes over a vector or a file mapping.
@@ -24,6 +29,16 @@ impl Bytes {
         self.get(range.clone())?;
         let range = self.range.start + range.start..self.range.start + range.end;
         Some(Self { owner: self.owner.clone(), range })
+    }
+
+    /// Lets the system take back the memory of a mapped file. Reading it again still works.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Some(map) = (&*self.owner as &dyn Any).downcast_ref::<memmap2::Mmap>() {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the mapping is of a file and read-only, so its pages come back unchanged.
+            _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+        }
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) use whipcrack_backend_cpu::read_bandwidth;
 use whipcrack_backend_cpu::{Cpu, Reference};
 use whipcrack_core::backend::{self, Backend, Device, Kind, REPLAY};
 
+use crate::conform::SELF_TEST;
 use crate::session::DEVICE_TABLES;
 use crate::tuning::TUNING;
 use crate::{BackendChoice, Error, Options};
@@ -51,9 +52,16 @@ static APIS: &[Api] = &[
             devices: vulkan::devices,
             switches: vulkan::SWITCHES,
             open: |index, options, lesser| {
-                let (disabled, shared_bytes) =
-                    (options.disabled.clone(), lesser.then_some(32 << 10));
-                Ok(Arc::new(Vulkan::open(index, &vulkan::Options { disabled, shared_bytes })?))
+                let own = vulkan::Options {
+                    disabled: options.disabled.clone(),
+                    shared_bytes: lesser.then_some(32 << 10),
+                    subgroup: options.subgroup_size,
+                    ..Default::default()
+                };
+                Ok(Arc::new(match &options.profile {
+                    Some(name) => Vulkan::imagine(name, &own)?,
+                    None => Vulkan::open(index, &own)?,
+                }))
             },
         }
     },
@@ -71,9 +79,23 @@ pub fn switches() -> Vec<(&'static str, &'static str)> {
         (REPLAY, "record a GPU's decode step once, and replay it"),
         (DEVICE_TABLES, "keep tables that are only looked up on the device, where there is room"),
         (RUN_AHEAD, "queue the next token's step before this one's result is read"),
+        (SELF_TEST, "check a GPU's kernel paths at their first use, and avoid wrong ones"),
         (TUNING, "use the schedules that `whip tune` found fastest on this device"),
     ];
     passes.chain(APIS.iter().flat_map(|api| api.switches).copied()).chain(own).collect()
+}
+
+/// The names that [`Options::profile`] takes.
+pub fn profiles() -> Vec<&'static str> {
+    #[cfg(feature = "vulkan")]
+    return whipcrack_backend_vulkan::profiles();
+    #[cfg(not(feature = "vulkan"))]
+    Vec::new()
+}
+
+/// The switches that lead to a device's other kernel paths, from the best to the plainest.
+pub(crate) fn fallbacks(device: &Device) -> impl Iterator<Item = &'static str> + use<> {
+    api(device.backend).into_iter().flat_map(|api| api.switches).map(|&(name, _)| name)
 }
 
 /// The [`switches`] that mean something on a device.
@@ -94,6 +116,12 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
         )));
     }
     let asked = match options.backend {
+        BackendChoice::Auto | BackendChoice::Vulkan if options.profile.is_some() => {
+            return Ok((api("vulkan")?.open)(0, options, false)?);
+        }
+        _ if options.profile.is_some() => {
+            return Err(Error::Invalid("a profile is of a Vulkan device; leave out --backend".into()));
+        }
         BackendChoice::Reference => return Ok(Arc::new(Reference::new())),
         BackendChoice::Cpu => return Ok(Arc::new(Cpu::new(options.threads))),
         BackendChoice::Auto if options.cuda_arch.is_some() => Some("cuda"),

@@ -43,7 +43,7 @@ pub mod tensor;
 mod text;
 mod tuning;
 
-pub use backends::{devices, switches};
+pub use backends::{devices, profiles, switches};
 pub use error::Error;
 pub use model::Model;
 pub use options::{BackendChoice, CacheType, Options};

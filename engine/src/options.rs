@@ -30,6 +30,15 @@ pub struct Options {
     pub threads: Option<usize>,
     /// A compute capability, such as 86, whose kernels and schedules CUDA is to use on a newer card.
     pub cuda_arch: Option<u32>,
+    /// One subgroup size for all of Vulkan's kernels; by default the best for each.
+    pub subgroup_size: Option<usize>,
+    /// A class of Vulkan device, from [`profiles`](crate::profiles), to plan for in place of a real
+    /// one. Such a [`Blueprint`](crate::Blueprint) cannot be loaded.
+    pub profile: Option<String>,
+    /// The most bytes to take of a device's memory.
+    pub memory_limit: Option<usize>,
+    /// The most bytes in one buffer.
+    pub buffer_limit: Option<usize>,
     /// Optimizations to leave out, from [`switches`](crate::switches).
     pub disabled: Vec<String>,
 }
@@ -47,6 +56,7 @@ impl Default for Options {
             all_logits: false,
             threads: None,
             cuda_arch: None,
+subgroup_size: None, profile: None, memory_limit: None, buffer_limit: None,
             disabled: Vec::new(),
         }
     }

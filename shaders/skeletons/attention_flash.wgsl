@@ -28,12 +28,19 @@ const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
 alias Eights = array<vec4<u32>, LOADS>;
 alias Scores = array<vec4<f32>, QUADS>;
 
-// Keys, then values; at the start, queries.
-var<workgroup> tiles: array<vec4<f16>, 2u * KEYS * STRIDE>;
-var<workgroup> staging: array<vec4<f32>, QUERIES * SCORE_STRIDE>;
-var<workgroup> weights: array<vec4<f16>, QUERIES * WEIGHT_STRIDE>;
+// `halves` holds keys, values, and then the softmax's weights; at the start, queries.
+const WEIGHTS: u32 = 2u * KEYS * STRIDE;
+const HALF_QUADS: u32 = WEIGHTS + QUERIES * WEIGHT_STRIDE;
+const STAGED_QUADS: u32 = QUERIES * SCORE_STRIDE;
+// The left fragments are the queries and then SHARES; those of sums, the values' and then SCORES.
+const SHARES: u32 = SLICES * FRAGMENTS;
+const SCORES: u32 = FRAGMENTS;
+const LEFTS: u32 = SHARES + 1u;
+const RIGHTS: u32 = 1u;
+const SUMS: u32 = SCORES + KEYS / SIDE;
 
-var<private> own_queries: array<Left, SLICES * FRAGMENTS>;
+var<workgroup> staging: array<vec4<f32>, STAGED_QUADS>;
+
 var<private> reference: f32;
 var<private> weight: f32;
 
@@ -64,13 +71,12 @@ fn kernel() {
     var next_keys: Eights = fetch_tile(false, page, start, needed, 0u);
     var next_values: Eights = fetch_tile(true, page, start, needed, group_id.z);
     load_queries();
-    var sums: array<Sums, FRAGMENTS>;
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) { clear_sums(i); }
 
     for (var first: u32 = start; first <= last; first += KEYS) {
         let next: u32 = min(first + KEYS, last / KEYS * KEYS);
         let next_page: u32 = pages[table + next / PAGE];
-        var scores: array<Sums, KEYS / SIDE>;
-        for (var j: u32 = 0u; j < KEYS / SIDE; j++) { scores[j] = Sums(); }
+        for (var j: u32 = 0u; j < KEYS / SIDE; j++) { clear_sums(SCORES + j); }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
             workgroupBarrier();
             store_tile(false, next_keys);
@@ -84,33 +90,33 @@ fn kernel() {
             }
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
                 for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-                    let key: Right = coopLoad<Right>(&tiles[j * SIDE * STRIDE + i * SIDE / 4u], STRIDE);
-                    scores[j] = coopMultiplyAdd(own_queries[slice * FRAGMENTS + i], key, scores[j]);
+                    load_right_columns(0u, j * SIDE * STRIDE + i * SIDE / 4u, STRIDE);
+                    multiply_add(slice * FRAGMENTS + i, 0u, SCORES + j);
                 }
             }
         }
         var own_scores: Scores;
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            let at: u32 = stage(scores[j]);
+            let at: u32 = stage(SCORES + j);
             for (var i: u32 = 0u; i < OWN_QUADS; i++) { own_scores[j * OWN_QUADS + i] = staging[at + i]; }
         }
         let factor: f32 = softmax(own_scores, first, own_last);
         // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
         if subgroupAny(factor != 1.0) {
-            for (var i: u32 = 0u; i < FRAGMENTS; i++) { sums[i] = rescaled(sums[i], factor); }
+            for (var i: u32 = 0u; i < FRAGMENTS; i++) { rescale(i, factor); }
         }
         subgroupBarrier();
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            let shares: Left = coopLoadT<Left>(&weights[first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u], WEIGHT_STRIDE);
+            load_left(SHARES, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-                let value: Right = coopLoadT<Right>(&tiles[(KEYS + j * SIDE) * STRIDE + i * SIDE / 4u], STRIDE);
-                sums[i] = coopMultiplyAdd(shares, value, sums[i]);
+                load_right_rows(0u, (KEYS + j * SIDE) * STRIDE + i * SIDE / 4u, STRIDE);
+                multiply_add(SHARES, 0u, i);
             }
         }
         page = next_page;
     }
     let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
-    for (var i: u32 = 0u; i < FRAGMENTS; i++) { finish_fragment(i, sums[i], factor); }
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) { finish_fragment(i, factor); }
 }
 
 fn load_queries() {
@@ -121,12 +127,12 @@ fn load_queries() {
             let query: u32 = query_at(item / (SLICE / 4u));
             let start: u32 = query / GROUP * WIDTH + head_start(group_id.x, query) + slice * SLICE;
             let quad: vec4<f32> = queries[start / 4u + item % (SLICE / 4u)];
-            let halves: vec4<f32> = vec4(saturated(quad.x), saturated(quad.y), saturated(quad.z), saturated(quad.w));
-            tiles[item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(halves);
+            let bounded: vec4<f32> = vec4(saturated(quad.x), saturated(quad.y), saturated(quad.z), saturated(quad.w));
+            halves[item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(bounded);
         }
         workgroupBarrier();
         for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-            own_queries[slice * FRAGMENTS + i] = coopLoadT<Left>(&tiles[first_of_subgroup() * STRIDE + i * SIDE / 4u], STRIDE);
+            load_left(slice * FRAGMENTS + i, first_of_subgroup() * STRIDE + i * SIDE / 4u, STRIDE);
         }
     }
 }
@@ -153,13 +159,13 @@ fn store_tile(of_values: bool, eights: Eights) {
         let item: u32 = i * THREADS + thread;
         if item >= KEYS * SLICE / 8u { continue; }
         let at: u32 = (select(0u, KEYS, of_values) + item / (SLICE / 8u)) * STRIDE + item % (SLICE / 8u) * 2u;
-        var halves: array<vec4<f16>, 2> = array(four_halves(eights[i].xy), four_halves(eights[i].zw));
+        var eight: array<vec4<f16>, 2> = array(four_halves(eights[i].xy), four_halves(eights[i].zw));
         if is_coded(of_values) {
             let floats: array<vec4<f32>, 2> = decode_for_halves(eights[i].xyz);
-            halves = array(vec4<f16>(floats[0]), vec4<f16>(floats[1]));
+            eight = array(vec4<f16>(floats[0]), vec4<f16>(floats[1]));
         }
-        tiles[at] = halves[0];
-        tiles[at + 1u] = halves[1];
+        halves[at] = eight[0];
+        halves[at + 1u] = eight[1];
     }
 }
 
@@ -187,7 +193,7 @@ fn softmax(unscaled: Scores, first: u32, last: u32) -> f32 {
     var shares: vec4<f32>;
     for (var i: u32 = 0u; i < QUADS; i++) {
         let share: vec4<f32> = exp2(scores[i] - reference);
-        weights[own_index() * WEIGHT_STRIDE + own_quad(i)] = vec4<f16>(share);
+        halves[WEIGHTS + own_index() * WEIGHT_STRIDE + own_quad(i)] = vec4<f16>(share);
         shares += share;
     }
     weight = fma(weight, factor, total(shares));
@@ -195,24 +201,24 @@ fn softmax(unscaled: Scores, first: u32, last: u32) -> f32 {
 }
 
 // Shows a fragment to the lanes, and returns where this lane's part of it starts.
-fn stage(sums: Sums) -> u32 {
+fn stage(fragment: u32) -> u32 {
     subgroupBarrier();
-    coopStoreT(sums, &staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
+    store_sums(fragment, first_of_subgroup() * SCORE_STRIDE, SCORE_STRIDE);
     subgroupBarrier();
     return own_index() * SCORE_STRIDE + thread % QUERY_LANES * OWN_QUADS;
 }
 
-fn rescaled(sums: Sums, factor: f32) -> Sums {
-    let at: u32 = stage(sums);
+fn rescale(fragment: u32, factor: f32) {
+    let at: u32 = stage(fragment);
     for (var j: u32 = 0u; j < OWN_QUADS; j++) { staging[at + j] *= factor; }
     subgroupBarrier();
-    return coopLoadT<Sums>(&staging[first_of_subgroup() * SCORE_STRIDE], SCORE_STRIDE);
+    load_sums(fragment, first_of_subgroup() * SCORE_STRIDE, SCORE_STRIDE);
 }
 
-fn finish_fragment(fragment: u32, sums: Sums, factor: f32) {
+fn finish_fragment(fragment: u32, factor: f32) {
     let query: u32 = query_at(own_index());
     let start: u32 = head_start(group_id.x, query) + group_id.z * SLICE + fragment * SIDE + thread % QUERY_LANES * OWN_QUADS * 4u;
-    let at: u32 = stage(sums);
+    let at: u32 = stage(fragment);
     for (var j: u32 = 0u; j < OWN_QUADS; j++) {
         if query == unclamped_query(own_index()) { finish(0u, query / GROUP, start + j * 4u, staging[at + j] * factor, vec4(0.0)); }
     }

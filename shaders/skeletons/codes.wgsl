@@ -15,12 +15,6 @@ fn scale_codes(word: u32, scale: f32, minimum: f32, signed: bool) -> vec4<f32> {
     return fma(biased - select(8388608.0, 8388736.0, signed), vec4(scale), vec4(-minimum));
 }
 
-// The same in halves, two at a time, by way of 2^10.
-fn scale_to_halves(word: u32, scale: f32, minimum: f32, signed: bool) -> vec4<f16> {
-    let biased: vec2<u32> = (vec2(word, word >> 8u) & vec2(0x00ff00ffu)) ^ vec2(select(0x64006400u, 0x64806480u, signed));
-    return fma(four_halves(biased) - select(1024.0h, 1152.0h, signed), vec4(f16(scale)), vec4(f16(-minimum))).xzyw;
-}
-
 // Replaces each byte of a word, which is below 16, by that byte of the table. WGSL cannot permute
 // bytes, so each bit of the four indices becomes a mask that halves their candidates.
 fn look_up(indices: u32, table: vec4<u32>) -> u32 {

@@ -63,15 +63,6 @@ fn widen(a: u32, b: u32) -> vec4<f32> {
     return vec4(unpack2x16float(a), unpack2x16float(b));
 }
 
-// WGSL cannot say that a word is two halves. The finishing pass knows this way of asking.
-fn as_halves(word: u32) -> vec2<f16> {
-    return vec2<f16>(unpack2x16float(word));
-}
-
-fn four_halves(words: vec2<u32>) -> vec4<f16> {
-    return vec4(as_halves(words.x), as_halves(words.y));
-}
-
 fn total(v: vec4<f32>) -> f32 {
     return (v.x + v.y) + (v.z + v.w);
 }

@@ -13,12 +13,7 @@ var<workgroup> weight_tile: array<vec4<u32>, DEPTH * PIECES * LINES>;
 var<workgroup> input_tile: array<vec4<u32>, TOKENS * DEPTH * PIECES>;
 
 fn store_tiles(segment: u32, words: Words, first_row: u32, first_unit: u32) {
-    var codes: Codes;
-    if is_second(segment, thread % LINES) {
-        codes = decode(2u * segment + 1u, words);
-    } else {
-        codes = decode(2u * segment, words);
-    }
+    let codes: Codes = decode_line(segment, thread % LINES, words);
     let at: u32 = thread / LINES * PIECES * LINES + thread % LINES;
     weight_tile[at] = codes.low;
     weight_tile[at + LINES] = codes.high;

@@ -7,7 +7,6 @@
 use std::collections::HashMap;
 
 use whipcrack_core::expr::{BufferId, Expr, Node, Prim, Scalar, Type, Var};
-use whipcrack_core::graph::Element;
 use whipcrack_core::plan::{Lanes, Store};
 
 use crate::source::Source;
@@ -89,38 +88,28 @@ impl<'s, 'p> Body<'s, 'p> {
     }
 
     pub fn store(&mut self, store: &Store) {
-        let element = self.source.plan[store.buffer].element;
-        let stored = storage_name(element);
-        let convert = |value: &String| match element {
-            Element::F16 => format!("f16(saturated({value}))"),
-            _ => format!("{stored}({value})"),
-        };
-        let values: Vec<String> = self.lanes(&store.value).iter().map(convert).collect();
+        let values: Vec<String> = self.lanes(&store.value);
         let index = [store.row.clone(), store.col.clone()];
-        let step = if Lanes::are_uniform(&store.when, 4) && self.is_vector(store.buffer, &index) {
-            4
-        } else {
-            1
-        };
+        let whole = Lanes::are_uniform(&store.when, 4) && self.is_vector(store.buffer, &index);
+        let step = if whole { 4 } else { 1 };
         for (lane, values) in (0..).step_by(step).zip(values.chunks(step)) {
-            let place = self.place(store.buffer, &index, lane, step);
-            let value =
-                if step == 1 { values[0].clone() } else { format!("vec4({})", values.join(", ")) };
+            let at = self.offset(store.buffer, &index, lane, step);
+            let statement = self.source.write(store.buffer, &at, values);
             let statement = match store.when.constant() {
-                Some(Scalar::Bool(true)) => format!("{place} = {value};"),
-                _ => format!("if {} {{ {place} = {value}; }}", self.value(&store.when, lane)),
+                Some(Scalar::Bool(true)) => statement,
+                _ => format!("if {} {{ {statement} }}", self.value(&store.when, lane)),
             };
             self.line(&statement);
         }
     }
 
     fn load(&mut self, buffer: BufferId, index: &[Expr; 2], lane: usize) -> String {
-        if !self.is_vector(buffer, index) {
-            return self.place(buffer, index, lane, 1);
+        let len = if self.is_vector(buffer, index) { 4 } else { 1 };
+        let at = self.offset(buffer, index, lane / len * len, len);
+        match self.source.read(buffer, &at, len) {
+            (_, value) if len == 1 => value,
+            (ty, vector) => format!("{}[{}]", self.define(&ty, vector), lane % 4),
         }
-        let ty = format!("vec4<{}>", storage_name(self.source.plan[buffer].element));
-        let place = self.place(buffer, index, lane / 4 * 4, 4);
-        format!("{}[{}]", self.define(&ty, place), lane % 4)
     }
 
     /// Whether each four lanes find their elements in one aligned vector.
@@ -132,19 +121,16 @@ impl<'s, 'p> Body<'s, 'p> {
             && Lanes::of(col, 4).is_some_and(|lanes| lanes.stride == 1 && lanes.multiple >= 4)
     }
 
-    /// The element, or vector of `len` elements, at an index.
-    fn place(
+    /// Where an index lies in a buffer that is seen as vectors of `len` elements.
+    fn offset(
         &mut self,
         buffer: BufferId,
         [row, col]: &[Expr; 2],
         lane: usize,
         len: usize,
     ) -> String {
-        let (width, element) = (self.source.plan[buffer].width, self.source.plan[buffer].element);
-        let at = self.value(&(row * (width / len) + col / len), lane);
-        let element = storage_name(element);
-        let view = if len == 1 { element.into() } else { format!("vec{len}<{element}>") };
-        format!("{}[{at}]", self.source.view(buffer, &view))
+        let width = self.source.plan[buffer].width;
+        self.value(&(row * (width / len) + col / len), lane)
     }
 
     fn define(&mut self, ty: &str, value: String) -> String {
@@ -162,15 +148,6 @@ fn type_name(ty: Type) -> &'static str {
         Type::F32 => "f32",
         Type::U32 => "u32",
         Type::Bool => "bool",
-    }
-}
-
-fn storage_name(element: Element) -> &'static str {
-    match element {
-        Element::Word(Type::F32) => "f32",
-        Element::Word(Type::U32 | Type::Bool) => "u32",
-        Element::F16 => "f16",
-        Element::Q8 | Element::Q8_0 => unreachable!("rounded activations are written in pieces"),
     }
 }
 

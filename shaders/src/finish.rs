@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use rspirv::binary::Assemble;
-use rspirv::dr::{self, Instruction, Module, Operand};
+use rspirv::dr::{Instruction, Module, Operand};
 use rspirv::spirv::{
     Decoration, GlslStd450Op, LoopControl, MemoryAccess, MemoryModel, MemorySemantics, Op, Scope,
     StorageClass, Word,
@@ -14,12 +14,12 @@ use crate::Target;
 /// Loops with a constant bound up to this are unrolled.
 const MOST_UNROLLED: u32 = 16;
 
-pub(crate) fn finish(words: &[u32], target: &Target) -> Vec<u32> {
-    let mut module = dr::load_words(words).expect("naga writes well-formed SPIR-V");
+pub(crate) fn finish(mut module: Module, target: &Target) -> Vec<u32> {
     forbid_contraction(&mut module);
     reinterpret_halves(&mut module);
     strip_layouts(&mut module);
-    merge_array_types(&mut module);
+    merge_twins(&mut module);
+    admit_aliases(&mut module);
     order_shared_memory(&mut module);
     if !target.subgroup_barriers {
         weaken_subgroup_barriers(&mut module);
@@ -96,30 +96,47 @@ fn strip_layouts(module: &mut Module) {
     });
 }
 
-/// naga gives an array type and its alias separate ids, and then mixes values of the two.
-fn merge_array_types(module: &mut Module) {
-    let mut same: HashMap<Word, Word> = HashMap::new();
-    let rename = |instruction: &mut Instruction, same: &HashMap<Word, Word>| {
-        let operands = instruction.operands.iter_mut().filter_map(Operand::id_ref_any_mut);
-        operands
-            .chain(&mut instruction.result_type)
-            .for_each(|id| *id = same.get(id).copied().unwrap_or(*id));
-    };
-    let mut kept: Vec<Instruction> = Vec::new();
-    for mut global in std::mem::take(&mut module.types_global_values) {
-        rename(&mut global, &same);
-        let derived =
-            matches!(global.class.opcode, Op::TypeArray | Op::TypePointer | Op::TypeFunction);
-        let twin = |known: &&Instruction| {
-            known.class.opcode == global.class.opcode && known.operands == global.operands
+/// Replaces the ids that an instruction uses.
+pub(crate) fn rename(instruction: &mut Instruction, names: &HashMap<Word, Word>) {
+    let operands = instruction.operands.iter_mut().filter_map(Operand::id_ref_any_mut);
+    operands
+        .chain(&mut instruction.result_type)
+        .for_each(|id| *id = names.get(id).copied().unwrap_or(*id));
+}
+
+/// naga gives an array type and its alias separate ids, and then mixes values of the two. A linked
+/// part brings its own copy of every type and constant.
+fn merge_twins(module: &mut Module) {
+    let (mut same, mut known): (HashMap<Word, Word>, HashMap<Vec<u32>, Word>) = Default::default();
+    module.types_global_values.retain_mut(|global| {
+        rename(global, &same);
+        let distinct = [Op::Variable, Op::TypeStruct, Op::TypeRuntimeArray];
+        let Some(id) = global.result_id.filter(|_| !distinct.contains(&global.class.opcode)) else {
+            return true;
         };
-        match derived.then(|| kept.iter().find(twin)).flatten() {
-            Some(twin) => same.extend(global.result_id.zip(twin.result_id)),
-            None => kept.push(global),
-        }
-    }
-    module.types_global_values = kept;
+        let nameless = Instruction { result_id: None, ..global.clone() };
+        let first = *known.entry(nameless.assemble()).or_insert(id);
+        same.insert(id, first);
+        first == id
+    });
     module.all_inst_iter_mut().for_each(|instruction| rename(instruction, &same));
+}
+
+/// A driver may assume that no two variables share memory, as the views of one binding do.
+fn admit_aliases(module: &mut Module) {
+    let with = |decoration: Decoration| {
+        let found = module.annotations.iter().filter(move |a| a.operands[1] == decoration.into());
+        found.map(|annotation| (&annotation.operands[0], annotation.operands.get(2)))
+    };
+    let aliases = with(Decoration::Binding).filter(|&(view, binding)| {
+        with(Decoration::NonWritable).all(|(other, _)| other != view)
+            && with(Decoration::Binding).filter(|&(_, other)| other == binding).count() > 1
+    });
+    let marks = aliases.map(|(view, _)| {
+        Instruction::new(Op::Decorate, None, None, vec![view.clone(), Decoration::Aliased.into()])
+    });
+    let marks: Vec<Instruction> = marks.collect();
+    module.annotations.extend(marks);
 }
 
 /// Skeletons mean every barrier to order shared memory, which naga's subgroup and storage barriers
@@ -171,6 +188,8 @@ fn share_workgroup_memory(module: &mut Module) {
             _ => continue,
         };
         if pointers.contains(&access.operands[0].unwrap_id_ref()) {
+            let given = access.operands.iter().position(|o| matches!(o, Operand::MemoryAccess(_)));
+            access.operands.truncate(given.unwrap_or(usize::MAX));
             access
                 .operands
                 .extend([(direction | MemoryAccess::NON_PRIVATE_POINTER).into(), scope.clone()]);

@@ -254,14 +254,16 @@ fn prologue_stores(body: &mut Body, stores: &[Store], floats: bool) {
 fn cache_piece(source: &mut Source, store: &Store) -> String {
     let width = source.plan[store.buffer].width;
     let bytes = Element::Q8_0.size_of(width);
-    let [codes, scales] = ["vec4<u32>", "f16"].map(|element| source.view(store.buffer, element));
+    let codes = source.view(store.buffer, "vec4<u32>");
+    let scale = source.write_halves(store.buffer, "at", &["bitcast<f32>(piece.x)".into()]);
     let mut body = Body::new(source);
     let cell = body.value(&store.row, 0);
     body.line(&format!(
         "if index % PIECES < 2u {{
     {codes}[{cell} * {}u + index / PIECES * 2u + index % PIECES] = piece;
 }} else {{
-    {scales}[{cell} * {}u + {}u + index / PIECES] = f16(saturated(bitcast<f32>(piece.x)));
+    let at: u32 = {cell} * {}u + {}u + index / PIECES;
+    {scale}
 }}",
         bytes / 16,
         bytes / 2,

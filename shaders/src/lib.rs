@@ -4,20 +4,25 @@
 //! hooks that are generated for its step. [`launches`] writes that text and [`compile`] turns it
 //! into SPIR-V. Neither needs a device, only a [`Target`].
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+mod access;
 mod body;
 mod finish;
 mod hooks;
 mod kernels;
+mod link;
+#[cfg(feature = "glsl")]
+#[allow(unsafe_code)]
+mod shaderc;
 mod source;
 mod spirv;
 mod target;
 mod weights;
 
 pub use kernels::launches;
-pub use spirv::compile;
-pub use target::Target;
+pub use spirv::{compile, disassemble, lacks_glsl};
+pub use target::{Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::BufferId;
 
 /// One dispatch of a shader. Its only push constant is the step's row count.
@@ -27,6 +32,10 @@ pub struct Launch {
     pub name: &'static str,
     /// The whole shader as WGSL. Steps that differ only in their buffers have the same text.
     pub source: String,
+    /// The GLSL that replaces some of its functions. The WGSL determines it.
+    pub glsl: Option<String>,
+    /// The subgroup size that it is written for.
+    pub subgroup: usize,
     /// What to bind in set zero, in order.
     pub bindings: Vec<Binding>,
     /// The workgroups to launch.
@@ -35,6 +44,8 @@ pub struct Launch {
     pub workspace: usize,
     /// The words of [`Binding::Counters`] that it uses.
     pub counters: usize,
+    /// The most time that a row can take, in multiply-adds; zero if that is nothing to speak of.
+    pub work: usize,
 }
 
 /// The memory behind a storage binding.

@@ -6,18 +6,22 @@ use std::fmt::Display;
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::plan::{Plan, Step};
 
-use crate::{Binding, Grid, Launch, Target};
+use crate::{Binding, Grid, Launch, Matrices, Shape, Target, link};
 
 /// The text of a skeleton.
 macro_rules! skeleton {
     ($name:literal) => {
-        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".wgsl"))
+        skeleton!($name, "wgsl")
+    };
+    ($name:literal, $language:literal) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".", $language))
     };
 }
 pub(crate) use skeleton;
 
 pub(crate) struct Source<'p> {
     pub plan: &'p Plan,
+    pub half_floats: bool,
     /// The most rows that the step can have.
     pub capacity: usize,
     written: BTreeSet<BufferId>,
@@ -25,26 +29,37 @@ pub(crate) struct Source<'p> {
     bindings: Vec<Binding>,
     /// Declarations by name. A binding may be seen as arrays of several types.
     views: BTreeMap<String, String>,
-    directives: &'static str,
+    subgroup: usize,
+    directives: String,
+    glsl: Option<String>,
     constants: String,
     hooks: String,
     skeletons: Vec<&'static str>,
 }
 
 impl<'p> Source<'p> {
-    pub fn new(plan: &'p Plan, step: &Step, target: &Target, threads: usize) -> Self {
+    pub fn new(
+        plan: &'p Plan,
+        step: &Step,
+        target: &Target,
+        threads: usize,
+        subgroup: usize,
+    ) -> Self {
         let mut source = Self {
             plan,
+            half_floats: target.half_floats,
             capacity: step.rows.len(plan.capacity),
             written: step.kernel.writes(),
             bindings: Vec::new(),
             views: BTreeMap::new(),
-            directives: "enable f16;\n",
+            subgroup,
+            directives: if target.half_floats { "enable f16;\n" } else { "" }.into(),
+            glsl: None,
             constants: String::new(),
             hooks: String::new(),
             skeletons: vec![skeleton!("common")],
         };
-        source.constants(&[("THREADS", threads), ("SUBGROUP", target.subgroup)]);
+        source.constants(&[("THREADS", threads), ("SUBGROUP", subgroup)]);
         source.constant("ONE_ROW", "bool", source.capacity == 1);
         source
     }
@@ -61,13 +76,30 @@ impl<'p> Source<'p> {
         self.constants += &format!("alias {name} = {ty};\n");
     }
 
-    /// Declares the cooperative matrices `Left`, `Right` and `Sums`.
-    pub fn matrices(&mut self, side: usize) {
-        self.directives = "enable f16;\nenable wgpu_cooperative_matrix;\n";
+    /// Adds fragments of halves, in whichever language can say them.
+    pub fn fragments(&mut self, matrices: Matrices) {
+        let side = matrices.side();
+        self.include(skeleton!("halves"));
+        if matrices.in_glsl {
+            return self.link(skeleton!("fragments", "glsl"), side, matrices.halves);
+        }
+        self.directives += "enable wgpu_cooperative_matrix;\n";
         self.constants(&[("SIDE", side)]);
         for (name, parameters) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
             self.alias(name, format!("coop_mat{side}x{side}<{parameters}>"));
         }
+        self.include(skeleton!("fragments"));
+    }
+
+    /// Adds a part in GLSL, whose fragments are made of matrices of this shape.
+    pub fn link(&mut self, part: &str, side: usize, [m, n, k]: Shape) {
+        self.constants(&[("SIDE", side), ("M", m), ("N", n), ("K", k)]);
+        let glsl = [skeleton!("sums", "glsl"), part].join("\n");
+        for (name, parameters) in link::exports(&glsl) {
+            let parameters: Vec<String> = parameters.iter().map(|p| format!("{p}: u32")).collect();
+            self.function(&format!("{name}({})", parameters.join(", ")), "// In GLSL.");
+        }
+        self.glsl = Some(glsl);
     }
 
     pub fn include(&mut self, skeleton: &'static str) {
@@ -134,15 +166,23 @@ impl<'p> Source<'p> {
 
     pub fn launch(self, name: &'static str, grid: Grid) -> Launch {
         let views: String = self.views.into_values().collect();
-        let parts =
-            [self.directives, &self.constants, &views, &self.skeletons.join("\n"), &self.hooks];
+        let parts = [
+            &self.directives[..],
+            &self.constants,
+            &views,
+            &self.skeletons.join("\n"),
+            &self.hooks,
+        ];
         Launch {
             name,
             source: parts.join("\n"),
+            glsl: self.glsl,
+            subgroup: self.subgroup,
             bindings: self.bindings,
             grid,
             workspace: 0,
             counters: 0,
+            work: 0,
         }
     }
 }

@@ -1,13 +1,46 @@
-//! From WGSL to SPIR-V, through naga.
+//! From a launch's text to SPIR-V, through naga.
+
+use std::sync::LazyLock;
 
 use naga::back::spv::{self, Capability};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
+use rspirv::binary::Disassemble;
+use rspirv::dr::{self, Module};
 use whipcrack_core::backend::Error;
 
-use crate::{Target, finish};
+#[cfg(feature = "glsl")]
+use crate::shaderc::compile as compile_glsl;
+use crate::{Launch, Target, finish, link};
 
-/// Compiles a [`Launch::source`](crate::Launch::source).
-pub fn compile(source: &str, target: &Target) -> Result<Vec<u32>, Error> {
+#[cfg(not(feature = "glsl"))]
+fn compile_glsl(_: &str) -> Result<Vec<u32>, String> {
+    Err("this build lacks the feature `glsl`".into())
+}
+
+/// Why kernels with a part in GLSL cannot be compiled here, if they cannot.
+pub fn lacks_glsl() -> Option<&'static str> {
+    static REASON: LazyLock<Option<String>> = LazyLock::new(|| {
+        let trial = "#version 460\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}";
+        match compile_glsl(trial).err()? {
+            why if why.contains("extension") => Some("this shaderc is older than 2023.6".into()),
+            why => Some(why),
+        }
+    });
+    REASON.as_deref()
+}
+
+/// SPIR-V as text.
+pub fn disassemble(words: &[u32]) -> String {
+    load(words).disassemble()
+}
+
+fn load(words: &[u32]) -> Module {
+    dr::load_words(words).expect("compilers write well-formed SPIR-V")
+}
+
+/// Compiles a launch's shader.
+pub fn compile(launch: &Launch, target: &Target) -> Result<Vec<u32>, Error> {
+    let source = &launch.source[..];
     let module = naga::front::wgsl::parse_str(source)
         .map_err(|error| Error::Compile(error.emit_to_string(source)))?;
     // Views of one buffer share a binding, and naga cannot tell that a subgroup's vote is uniform.
@@ -19,7 +52,8 @@ pub fn compile(source: &str, target: &Target) -> Result<Vec<u32>, Error> {
         .map_err(|error| Error::Compile(error.emit_to_string(source)))?;
     let options = spv::Options {
         lang_version: (1, 6),
-        flags: spv::WriterFlags::empty(),
+        // Linking goes by names.
+        flags: launch.glsl.as_ref().map_or(spv::WriterFlags::empty(), |_| spv::WriterFlags::DEBUG),
         capabilities: Some(capabilities(target).collect()),
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,
@@ -29,7 +63,12 @@ pub fn compile(source: &str, target: &Target) -> Result<Vec<u32>, Error> {
     };
     let words = spv::write_vec(&module, &info, &options, None)
         .map_err(|error| Error::Compile(error.to_string()))?;
-    Ok(finish::finish(&words, target))
+    let mut kernel = load(&words);
+    if let Some(part) = &launch.glsl {
+        let words = compile_glsl(&link::program(part, &module)).map_err(Error::Compile)?;
+        link::link(&mut kernel, load(&words));
+    }
+    Ok(finish::finish(kernel, target))
 }
 
 /// naga spells out the dot products itself when it may not use the instruction.
@@ -37,9 +76,6 @@ fn capabilities(target: &Target) -> impl Iterator<Item = Capability> {
     use Capability::*;
     let always = [
         Shader,
-        Float16,
-        StorageBuffer16BitAccess,
-        UniformAndStorageBuffer16BitAccess,
         GroupNonUniform,
         GroupNonUniformVote,
         GroupNonUniformArithmetic,
@@ -48,5 +84,6 @@ fn capabilities(target: &Target) -> impl Iterator<Item = Capability> {
         VulkanMemoryModel,
     ];
     let dot = [DotProduct, DotProductInput4x8BitPacked].into_iter().filter(|_| target.integer_dot);
-    always.into_iter().chain(dot)
+    let halves = [Float16, StorageBuffer16BitAccess, UniformAndStorageBuffer16BitAccess];
+    always.into_iter().chain(dot).chain(halves.into_iter().filter(|_| target.half_floats))
 }

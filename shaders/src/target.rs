@@ -7,23 +7,22 @@ use whipcrack_core::packing::UNIT;
 /// The facts about a device that shape its shaders.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    /// The subgroup size that pipelines are pinned to, from 4 to 64.
-    pub subgroup: usize,
+    /// The sizes that pipelines are pinned to.
+    pub subgroups: Subgroups,
     /// The most threads in a workgroup; at least 256.
     pub threads: usize,
     /// Shared memory for one workgroup; at least 32 KiB.
     pub shared_bytes: usize,
     /// Whether to use the packed integer dot product. Without it, the same sums are spelled out.
     pub integer_dot: bool,
-    /// The side, 8 or 16 and at most a subgroup, of square cooperative matrices of halves with
-    /// single-precision sums.
-    pub matrix_side: Option<usize>,
+    /// Whether halves are a type. Without it, they are packed into words and out of them.
+    pub half_floats: bool,
+    /// The cooperative matrices to use.
+    pub matrices: Option<Matrices>,
     /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software
     /// device gains little, and takes minutes to compile the result.
     pub unrolls: bool,
-    /// Whether a subgroup can wait at a barrier of its own. llvmpipe counts that as one of the
-    /// workgroup's, and falls out of step when only some subgroups reach it. Its lanes run in
-    /// lockstep, so a memory barrier is all that it needs.
+    /// Whether a subgroup can wait at a barrier of its own. If not, its lanes must run in lockstep.
     pub subgroup_barriers: bool,
     /// Roughly how many workgroups make the device busy: its multiprocessors or compute units.
     pub processors: usize,
@@ -33,8 +32,48 @@ pub struct Target {
     pub bindings: usize,
 }
 
+/// A subgroup size, from 4 to 64, for each kind of kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subgroups {
+    /// For those that wait for memory: all of decoding, and row loops. A loop sums in the same order
+    /// as a step and as a prologue, so these go together.
+    pub streams: usize,
+    /// For a prompt's products and attention without cooperative matrices.
+    pub tiles: usize,
+    /// For those with them.
+    pub matrices: usize,
+}
+
+/// The shape of a product of cooperative matrices: rows, columns and the inner dimension.
+pub type Shape = [usize; 3];
+
+/// Cooperative matrices with sums of 32 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Matrices {
+    /// Those of halves. Each dimension is 8 or 16.
+    pub halves: Shape,
+    /// Whether they are reached through GLSL, as they must be unless they are square.
+    pub in_glsl: bool,
+    /// Those of signed bytes, if products of quantized weights are to use them. They need GLSL.
+    pub bytes: Option<Shape>,
+    /// How many fragments of sums a subgroup has registers for.
+    pub fragments: usize,
+}
+
+impl Matrices {
+    /// The side of a fragment, the square that skeletons work in.
+    pub fn side(&self) -> usize {
+        self.halves.into_iter().fold(0, usize::max)
+    }
+
+    /// Whether the lanes of such a subgroup can share a fragment's rows out, in fours.
+    pub fn suit(&self, subgroup: usize) -> bool {
+        (self.side()..=self.side().pow(2) / 4).contains(&subgroup)
+    }
+}
+
 /// The shared memory that a matrix-vector product needs besides its input.
-const PRODUCT_SHARED_BYTES: usize = 4096;
+const PRODUCT_SHARED_BYTES: usize = 8192;
 
 impl Target {
     /// What the planner may ask of these shaders.
@@ -44,8 +83,11 @@ impl Target {
             for_floats: Element::F32,
             quantizing_epilogues: false,
         };
-        let halves =
-            Arithmetic { for_quantized: Element::F16, for_floats: Element::F16, ..integers };
+        let on_matrices = |matrices: Matrices| Arithmetic {
+            for_quantized: matrices.bytes.map_or(Element::F16, |_| Element::Q8),
+            for_floats: Element::F16,
+            ..integers
+        };
         Capabilities {
             buffer_bytes: self.buffer_bytes,
             step_buffers: self.bindings - 2,
@@ -53,15 +95,28 @@ impl Target {
             prologue_width: (self.shared_bytes - PRODUCT_SHARED_BYTES) / Element::Q8.size_of(UNIT)
                 * UNIT,
             schedules: 4,
-            prompt: if self.matrix_side.is_some() { halves } else { integers },
+            prompt: self.matrices.map_or(integers, on_matrices),
             decode: Arithmetic { quantizing_epilogues: true, ..integers },
         }
     }
 
     /// The kernel paths, for people.
     pub fn describe(&self) -> String {
-        let matrices = self.matrix_side.map(|side| format!("{side}x{side} cooperative matrices, "));
-        let dot = if self.integer_dot { "integer dot" } else { "no integer dot" };
-        format!("{}{dot}, subgroups of {}", matrices.unwrap_or_default(), self.subgroup)
+        let shape = |[m, n, k]: Shape| format!("{m}x{n}x{k}");
+        let Subgroups { streams, tiles, matrices } = self.subgroups;
+        let mut sizes = vec![streams, if self.matrices.is_some() { matrices } else { tiles }];
+        sizes.dedup();
+        let sizes: Vec<String> = sizes.iter().map(usize::to_string).collect();
+        let parts = [
+            self.matrices.map(|matrices| {
+                let language = if matrices.in_glsl { " in GLSL" } else { "" };
+                format!("{} cooperative matrices{language}", shape(matrices.halves))
+            }),
+            self.matrices.and_then(|m| m.bytes).map(|bytes| format!("{} of bytes", shape(bytes))),
+            Some(if self.integer_dot { "integer dot" } else { "no integer dot" }.into()),
+            (!self.half_floats).then(|| "no half floats".into()),
+            Some(format!("subgroups of {}", sizes.join(" and "))),
+        ];
+        parts.into_iter().flatten().collect::<Vec<String>>().join(", ")
     }
 }

@@ -41,18 +41,23 @@ pub(crate) fn halves(source: &mut Source, matrices: &[Matrix]) {
 pub(crate) fn codes(source: &mut Source, matrices: &[Matrix]) {
     fetch(source, matrices);
     for_each(source, matrices, "decode(which: u32, words: Words) -> Codes", decode);
-    let fact = |source: &Source, test: fn(&[Expr], &[Expr]) -> bool| -> Vec<(usize, bool)> {
-        let holds = |matrix: &Matrix| match Decoder::of(source.plan[matrix.buffer].packing().format)
-        {
-            Decoder::Codes { scales, mins, .. } => (matrix.number, test(&scales, &mins)),
-            Decoder::Floats(_) => unreachable!("float weights take float activations"),
-        };
-        matrices.iter().map(holds).collect()
+    let plan = source.plan;
+    let fact = |holds: fn(&Packing) -> bool| {
+        matrices.iter().map(move |matrix| (matrix.number, holds(plan[matrix.buffer].packing())))
     };
-    source.table("scales_halves", "bool", fact(source, |scales, _| scales.len() == 2));
-    source.table("has_minimum", "bool", fact(source, |_, mins| !mins.is_empty()));
+    source.table("scales_halves", "bool", fact(scales_halves));
+    source.table("has_minimum", "bool", fact(has_minimum));
     source.include(skeleton!("quantize"));
     source.include(skeleton!("integer_dot"));
+}
+
+/// Whether each half of a unit has a scale of its own.
+pub(crate) fn scales_halves(packing: &Packing) -> bool {
+    matches!(Decoder::of(packing.format), Decoder::Codes { scales, .. } if scales.len() == 2)
+}
+
+fn has_minimum(packing: &Packing) -> bool {
+    matches!(Decoder::of(packing.format), Decoder::Codes { mins, .. } if !mins.is_empty())
 }
 
 fn for_each(

@@ -3,18 +3,23 @@
 use std::io::Write;
 
 use anyhow::Result;
-use whipcrack_engine::{Blueprint, Role};
+use whipcrack_engine::{Blueprint, Role, profiles};
 
 use crate::args::Setup;
+
+const STAGES: [&str; 8] = ["graph", "plan", "wgsl", "spirv", "statistics", "assembly", "mlir", "ptx"];
 
 #[derive(clap::Args)]
 pub struct Plan {
     /// The stage to print
-    #[arg(long, default_value = "plan", value_parser = ["graph", "plan", "wgsl", "mlir", "ptx"])]
+    #[arg(long, default_value = "plan", value_parser = STAGES)]
     emit: String,
     /// Show how a prompt is computed, not a generated token
     #[arg(long)]
     prefill: bool,
+    /// Plan and compile for a class of Vulkan device, which need not be present
+    #[arg(long, value_name = "NAME", value_parser = profiles())]
+    profile: Option<String>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -22,9 +27,15 @@ pub struct Plan {
 impl Plan {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let model = self.setup.source.open()?;
-        let blueprint = Blueprint::new(&model, &self.setup.options(&model))?;
+        let mut options = self.setup.options(&model);
+        options.profile = self.profile;
+        let blueprint = Blueprint::new(&model, &options)?;
         eprintln!("{}", blueprint.device());
         let role = if self.prefill { Role::Prompt } else { Role::Decode };
+        if options.profile.is_some() && self.emit != "spirv" {
+            let kernels = blueprint.emit(role, "spirv")?.matches("OpEntryPoint").count();
+            eprintln!("{kernels} kernels compile");
+        }
         Ok(write!(out, "{}", blueprint.emit(role, &self.emit)?)?)
     }
 }

@@ -13,6 +13,7 @@ mod operations;
 mod planted;
 mod products;
 mod sampling;
+mod self_test;
 mod tensors;
 mod tiny;
 
@@ -22,13 +23,14 @@ use std::sync::Arc;
 pub use comparison::{Comparison, compare};
 pub use measures::mean_divergence;
 use rayon::prelude::*;
+pub(crate) use self_test::{SELF_TEST, open_trusted};
 pub use tiny::tiny_model;
 use whipcrack_backend_cpu::Reference;
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
 use whipcrack_core::plan::Plan;
 
 use self::case::{Case, Subject};
-use crate::{BackendChoice, Blueprint, Error, Model, Options, backends};
+use crate::{BackendChoice, Blueprint, Error, Model, Options, Session, backends};
 
 /// One case's result on one kernel path.
 #[derive(Clone, Debug)]
@@ -96,7 +98,7 @@ pub fn run(
 
 /// Runs every case on the one kernel path that a session with these options takes.
 pub fn run_in_use(options: &Options, report: impl FnMut(Outcome)) -> Result<(), Error> {
-    check(vec![backends::open(&sharing_cores(options))?], options, "", report)
+    check(vec![open_trusted(&sharing_cores(options))?], options, "", report)
 }
 
 /// Cases run side by side, so each takes only enough threads to have to share out its work.
@@ -139,6 +141,11 @@ pub fn plans(
     options: &Options,
 ) -> Result<Vec<Arc<Plan>>, Error> {
     Ok(Blueprint::on(Arc::new(Reference::new()), capabilities, model, options)?.plans)
+}
+
+/// A session on a backend that the caller has opened, perhaps with a fault.
+pub fn session_on(backend: Arc<dyn Backend>, model: &Model, options: &Options) -> Result<Session, Error> {
+    Session::load(Blueprint::on(backend.clone(), backend.capabilities(), model, options)?)
 }
 
 fn cases() -> Vec<Case> {

@@ -2,6 +2,7 @@
 
 use whipcrack_backend_cpu::Cpu;
 use whipcrack_core::backend::{self, Executor};
+use whipcrack_core::cache::Cache;
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::plan::{Kernel, Step};
 
@@ -10,13 +11,14 @@ use super::*;
 /// The CPU, claiming two schedules, and with each step changed before it is compiled.
 struct Faulty {
     cpu: Cpu,
+    device: Device,
     capabilities: Capabilities,
     fault: fn(&mut Step),
 }
 
 impl Backend for Faulty {
     fn device(&self) -> &Device {
-        self.cpu.device()
+        &self.device
     }
 
     fn capabilities(&self) -> &Capabilities {
@@ -30,13 +32,18 @@ impl Backend for Faulty {
     }
 }
 
+fn path(name: &str, fault: fn(&mut Step)) -> Arc<dyn Backend> {
+    let cpu = Cpu::new(Some(1));
+    let capabilities = Capabilities { schedules: 2, ..cpu.capabilities().clone() };
+    let device = Device { path: name.into(), ..cpu.device().clone() };
+    Arc::new(Faulty { cpu, device, capabilities, fault })
+}
+
 /// Whether each of the cases that `filter` names fails.
 fn failures(filter: &str, fault: fn(&mut Step)) -> Vec<bool> {
-    let (cpu, mut failures) = (Cpu::new(Some(1)), Vec::new());
-    let capabilities = Capabilities { schedules: 2, ..cpu.capabilities().clone() };
-    let path = Arc::new(Faulty { cpu, capabilities, fault });
+    let mut failures = Vec::new();
     let report = |outcome: Outcome| failures.push(outcome.verdict.is_failure());
-    check(vec![path], &Options::default(), filter, report).unwrap();
+    check(vec![path("planted", fault)], &Options::default(), filter, report).unwrap();
     failures
 }
 
@@ -72,4 +79,19 @@ fn a_schedule_that_changes_a_bit_fails() {
     const CASE: &str = "every schedule, llama";
     let fault = |step: &mut Step| scale_products(step, 1.0 + step.schedule as f32 * f32::EPSILON);
     assert_eq!([failures(CASE, |_| ()), failures(CASE, fault)], [[false], [true]]);
+}
+
+#[test]
+fn the_self_test_takes_the_next_path_and_remembers_why() {
+    let folder = tempfile::tempdir().unwrap();
+    let chosen = |paths: &[Arc<dyn Backend>]| {
+        let plainer = paths[1..].iter().cloned().map(Ok);
+        let backend = self_test::first_sound(paths[0].clone(), plainer, &Cache::at(folder.path()));
+        backend.map(|backend| backend.device().path.clone()).map_err(|error| error.to_string())
+    };
+    let wrong = path("matrices", |step| scale_products(step, 1.1));
+    assert_eq!(chosen(&[wrong.clone(), wrong.clone(), path("plain", |_| ())]).unwrap(), "plain");
+    let known = ["matrices", "plain"].map(|name| path(name, |_| panic!("a case ran again")));
+    assert_eq!(chosen(&known).unwrap(), "plain");
+    assert!(chosen(&[wrong]).unwrap_err().contains("fails its self-test (product/33x256"));
 }

@@ -10,10 +10,10 @@ use whipcrack_core::tensor::Tensor;
 use whipcrack_planner::Planner;
 
 use super::pages::Budget;
-use crate::backends::{self, RUN_AHEAD};
+use crate::backends::{RUN_AHEAD};
 use crate::forward::{self, Layout, Reach, state};
 use crate::tuning::{TUNING, Winners};
-use crate::{Error, Model, Options};
+use crate::{Error, Model, Options, conform};
 
 /// The switch for keeping tables that are only looked up on the device, where there is room.
 pub(crate) const DEVICE_TABLES: &str = "device-tables";
@@ -57,8 +57,10 @@ pub struct Footprint {
 impl Blueprint {
     /// Picks the device and plans the model for it, with what [tuning](crate::tune) has found.
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
-        let backend = backends::open(options)?;
-        let blueprint = Self::on(backend.clone(), backend.capabilities(), model, options)?;
+        let backend = conform::open_trusted(options)?;
+        let mut capabilities = backend.capabilities().clone();
+        capabilities.buffer_bytes = capabilities.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
+        let blueprint = Self::on(backend, &capabilities, model, options)?;
         if options.disabled.iter().any(|name| name == TUNING) {
             return Ok(blueprint);
         }
@@ -154,7 +156,8 @@ impl Blueprint {
             self.plans[0].graph.nodes().filter_map(|(_, node)| table(&node.op)).collect();
 
         let (needed, device) = (self.backend.footprint(&self.plans), self.device());
-        match device.memory.filter(|&available| needed > available) {
+        let available = device.memory.into_iter().chain(options.memory_limit).min();
+ match available.filter(|&available| needed > available) {
             Some(available) => Err(Error::DoesNotFit {
                 device: device.name.clone(),
                 context: self.context,

@@ -8,7 +8,7 @@ use whipcrack_core::plan::{Attention, Role};
 use super::{Job, THREADS, largest_part};
 use crate::body::literal;
 use crate::source::{Source, skeleton};
-use crate::{Binding, Grid, Launch, hooks};
+use crate::{Binding, Grid, Launch, Matrices, hooks};
 
 /// The sizes of an attention step.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ impl Heads {
     }
 }
 
-impl<'p> Job<'p> {
+impl Job<'_> {
     pub(super) fn attention(&self, attention: &Attention) -> Launch {
         let [queries, keys, pages] =
             [attention.queries, attention.keys, attention.pages].map(|id| self.plan[id].width);
@@ -39,11 +39,15 @@ impl<'p> Job<'p> {
             pages,
             window: attention.window,
         };
-        match (self.plan.role, self.target.matrix_side) {
+        let launch = match (self.plan.role, self.target.matrices) {
             (Role::Decode, _) => self.splits(attention, heads),
-            (Role::Prompt, Some(side)) => self.flash(attention, heads, side),
+            (Role::Prompt, Some(matrices)) => self.flash(attention, heads, matrices),
             (Role::Prompt, None) => self.tiles(attention, heads),
-        }
+        };
+        // A recording serves every depth, so it must allow for the greatest. Wide heads are scored
+        // again for each slice.
+        let depth = heads.window.unwrap_or(usize::MAX).min(pages * PAGE);
+        Launch { work: (1 + heads.size.div_ceil(128)) * queries * depth, ..launch }
     }
 
     fn splits(&self, attention: &Attention, heads: Heads) -> Launch {
@@ -57,7 +61,7 @@ impl<'p> Job<'p> {
         // More threads shorten each one's chain of work, unless they split the group of queries.
         // A run of four keys has at most a subgroup, and one of four values a lane for four dimensions.
         let whole_group = heads.group * query_bytes(self.wide()) <= self.target.shared_bytes;
-        let run_lanes = self.target.subgroup.min(if slice <= 64 { 16 } else { 32 });
+        let run_lanes = self.target.subgroups.streams.min(if slice <= 64 { 16 } else { 32 });
         let threads = if whole_group { self.wide() } else { THREADS }.min(split / 4 * run_lanes);
         let queries = largest_part(
             heads.group,
@@ -70,7 +74,8 @@ impl<'p> Job<'p> {
         let groups = self.step.choose(&[4, 2, 8, 1]) * self.target.processors;
         let lanes = (groups / tasks / self.capacity()).clamp(1, splits);
 
-        let mut source = self.with_cache(attention, heads, threads, ["vec4<u32>", "vec2<u32>"]);
+        let mut source =
+            with_cache(self.source(threads), attention, heads, ["vec4<u32>", "vec2<u32>"]);
         source.constants(&[
             ("QUERIES", queries),
             ("SLICE", slice),
@@ -93,7 +98,8 @@ impl<'p> Job<'p> {
     /// A workgroup takes as many queries as fit in 16 KiB of shared memory.
     fn tiles(&self, attention: &Attention, heads: Heads) -> Launch {
         let queries = (4096 / heads.size).min(16);
-        let mut source = self.with_cache(attention, heads, THREADS, ["vec4<u32>"; 2]);
+        let source = self.source_with(THREADS, self.target.subgroups.tiles);
+        let mut source = with_cache(source, attention, heads, ["vec4<u32>"; 2]);
         let left_for_values = self.target.shared_bytes - queries * (heads.size + PAGE + 1) * 4;
         let slice = largest_part(heads.size, 16, (left_for_values / (PAGE * 2)).min(128));
         source.constants(&[("QUERIES", queries), ("SLICE", slice)]);
@@ -104,11 +110,12 @@ impl<'p> Job<'p> {
         source.launch("attention", grid)
     }
 
-    fn flash(&self, attention: &Attention, heads: Heads, side: usize) -> Launch {
-        let (subgroups, slice) = (4, largest_part(heads.size, 16, 128));
-        let mut source =
-            self.with_cache(attention, heads, subgroups * self.target.subgroup, ["vec4<u32>"; 2]);
-        source.matrices(side);
+    fn flash(&self, attention: &Attention, heads: Heads, matrices: Matrices) -> Launch {
+        let (subgroups, lanes, side) = (4, self.target.subgroups.matrices, matrices.side());
+        let slice = largest_part(heads.size, 16, (matrices.fragments * side).min(128));
+        let source = self.source_with(subgroups * lanes, lanes);
+        let mut source = with_cache(source, attention, heads, ["vec4<u32>"; 2]);
+        source.fragments(matrices);
         source.constants(&[("SLICE", slice)]);
         hooks::quad_epilogues(&mut source, &[&attention.stores], &[heads.width()]);
         source.include(skeleton!("attention_flash"));
@@ -120,45 +127,44 @@ impl<'p> Job<'p> {
         };
         source.launch("attention-flash", grid)
     }
+}
 
-    fn with_cache(
-        &self,
-        attention: &Attention,
-        heads: Heads,
-        threads: usize,
-        halves: [&str; 2],
-    ) -> Source<'p> {
-        let mut source = self.source(threads);
-        source.constants(&[
-            ("PAGE", PAGE),
-            ("HEAD", heads.size),
-            ("KV_HEADS", heads.kv_heads),
-            ("GROUP", heads.group),
-            ("WINDOW", heads.window.unwrap_or(0)),
-        ]);
-        hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
-        source.include(skeleton!("heads"));
-        // Scores are kept as logarithms to base two.
-        source.constant(
-            "SCALE",
-            "f32",
-            literal(Scalar::F32(attention.scale * std::f32::consts::LOG2_E)),
-        );
-        source.constants(&[("TABLE", heads.pages)]);
-        source.bind("queries", Binding::Buffer(attention.queries), "vec4<f32>");
-        source.constants(&[("CODED_BYTES", Element::Q8_0.size_of(heads.kv_heads * heads.size))]);
-        for (name, cache, halves) in
-            [("key", attention.keys, halves[0]), ("value", attention.values, halves[1])]
-        {
-            let coded = self.plan[cache].element == Element::Q8_0;
-            source.constant(&format!("{}S_CODED", name.to_uppercase()), "bool", coded);
-            for (view, element) in [("s", halves), ("_codes", "vec2<u32>"), ("_scales", "u32")] {
-                source.bind(&format!("{name}{view}"), Binding::Buffer(cache), element);
-            }
+/// Adds the heads' sizes and the cache, whose keys and values are read as these vectors.
+fn with_cache<'p>(
+    mut source: Source<'p>,
+    attention: &Attention,
+    heads: Heads,
+    halves: [&str; 2],
+) -> Source<'p> {
+    source.constants(&[
+        ("PAGE", PAGE),
+        ("HEAD", heads.size),
+        ("KV_HEADS", heads.kv_heads),
+        ("GROUP", heads.group),
+        ("WINDOW", heads.window.unwrap_or(0)),
+    ]);
+    hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
+    source.include(skeleton!("heads"));
+    // Scores are kept as logarithms to base two.
+    source.constant(
+        "SCALE",
+        "f32",
+        literal(Scalar::F32(attention.scale * std::f32::consts::LOG2_E)),
+    );
+    source.constants(&[("TABLE", heads.pages)]);
+    source.bind("queries", Binding::Buffer(attention.queries), "vec4<f32>");
+    source.constants(&[("CODED_BYTES", Element::Q8_0.size_of(heads.kv_heads * heads.size))]);
+    for (name, cache, halves) in
+        [("key", attention.keys, halves[0]), ("value", attention.values, halves[1])]
+    {
+        let coded = source.plan[cache].element == Element::Q8_0;
+        source.constant(&format!("{}S_CODED", name.to_uppercase()), "bool", coded);
+        for (view, element) in [("s", halves), ("_codes", "vec2<u32>"), ("_scales", "u32")] {
+            source.bind(&format!("{name}{view}"), Binding::Buffer(cache), element);
         }
-        source.include(skeleton!("cache"));
-        source.bind("pages", Binding::Buffer(attention.pages), "u32");
-        hooks::value(&mut source, "sequence(row: u32) -> u32", &attention.sequence);
-        source
     }
+    source.include(skeleton!("cache"));
+    source.bind("pages", Binding::Buffer(attention.pages), "u32");
+    hooks::value(&mut source, "sequence(row: u32) -> u32", &attention.sequence);
+    source
 }

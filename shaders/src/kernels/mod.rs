@@ -2,6 +2,7 @@
 
 mod attention;
 mod product;
+mod tiles;
 
 use whipcrack_core::expr::Var;
 use whipcrack_core::graph::NO_PICK;
@@ -35,8 +36,13 @@ struct Job<'p> {
 }
 
 impl<'p> Job<'p> {
+    /// The start of a kernel that waits for memory.
     fn source(&self, threads: usize) -> Source<'p> {
-        Source::new(self.plan, self.step, self.target, threads)
+        self.source_with(threads, self.target.subgroups.streams)
+    }
+
+    fn source_with(&self, threads: usize, subgroup: usize) -> Source<'p> {
+        Source::new(self.plan, self.step, self.target, threads, subgroup)
     }
 
     /// The size of a workgroup that has a processor to itself.
@@ -54,7 +60,8 @@ impl<'p> Job<'p> {
         let span =
             if rows.reductions.is_empty() { rows.width.min(THREADS * run) } else { rows.span };
         // Threads beyond a short span would only add zeros.
-        let threads = (span / run).next_power_of_two().clamp(self.target.subgroup, THREADS);
+        let threads =
+            (span / run).next_power_of_two().clamp(self.target.subgroups.streams, THREADS);
         let mut source = self.source(threads);
         source.constants(&[("WIDTH", rows.width), ("SPAN", span)]);
         hooks::row_loop(&mut source, rows, span, threads, false);

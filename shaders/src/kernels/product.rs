@@ -4,21 +4,29 @@ use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Role, Segment, Store};
 
-use super::{Job, THREADS, largest_part};
+use super::tiles::{Footprint, Tile};
+use super::{Job, THREADS};
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
-use crate::{Binding, Grid, Launch, hooks};
+use crate::{Binding, Grid, Launch, Matrices, Shape, hooks};
 
 /// The most rows for which a matrix-vector workgroup reads its weights once.
 const MOST_BATCH: usize = 8;
 
 impl Job<'_> {
     pub(super) fn product(&self, product: &Product) -> Launch {
-        match (self.plan.role, self.plan[product.input].element, self.target.matrix_side) {
-            (Role::Prompt, Element::F16, Some(side)) => self.mmq_matrix(product, side),
+        let (input, matrices) = (&self.plan[product.input], self.target.matrices);
+        let launch = match (self.plan.role, input.element, matrices) {
+            (Role::Prompt, Element::F16, Some(matrices)) => self.mmq_halves(product, matrices),
+            (Role::Prompt, Element::Q8, Some(matrices @ Matrices { bytes: Some(shape), .. })) => {
+                self.mmq_bytes(product, matrices, shape)
+            }
             (Role::Prompt, Element::Q8, _) => self.mmq_dot(product),
             _ => self.mmvq(product),
-        }
+        };
+        // With few rows, reading a weight costs more than using it.
+        let cost = if self.capacity() <= MOST_BATCH { 4 } else { 1 };
+        Launch { work: cost * lines(product) * input.width, ..launch }
     }
 
     /// The columns of a workgroup fix the order of its sums, so they must not follow the batch.
@@ -37,7 +45,8 @@ impl Job<'_> {
         let parts = Parts::of(product, &mut source);
         let operands =
             product.segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
-        let batch = self.capacity().min(MOST_BATCH);
+        let room = self.target.shared_bytes * 3 / 4 / (4 * operands * threads);
+        let batch = self.capacity().min(MOST_BATCH).min(1 << room.ilog2());
         let floats = self.plan[product.input].element == Element::F32;
         let in_flight = self.step.choose(if batch > 2 { &[1, 2, 4] } else { &[2, 4, 1, 8] });
         let depth = if floats { 1 } else { (in_flight / operands).max(1) };
@@ -70,54 +79,66 @@ impl Job<'_> {
         hooks::segment_widths(&mut source, &parts.widths);
         hooks::column_epilogues(&mut source, &parts.epilogues, batch);
         source.include(skeleton!("mmvq"));
-        parts.launch(source, "mmvq", |_| columns, batch)
+        parts.launch(source, if floats { "mmvq-floats" } else { "mmvq" }, |_| columns, batch)
     }
 
-    fn mmq_matrix(&self, product: &Product, side: usize) -> Launch {
-        let tile = self.step.choose(&self.matrix_tiles(product, side));
-        let (tokens, lines) = (tile.down * side, tile.across * side);
-        let mut source = self.source(tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup);
+    fn mmq_halves(&self, product: &Product, matrices: Matrices) -> Launch {
+        let footprint = Footprint { row: 64, line: 64, fragments: matrices.fragments };
+        self.on_matrices(product, matrices, footprint, "mmq", |source, parts| {
+            source.fragments(matrices);
+            weights::halves(source, &parts.matrices);
+            source.include(skeleton!("mmq_halves"));
+        })
+    }
+
+    fn mmq_bytes(&self, product: &Product, matrices: Matrices, shape: Shape) -> Launch {
+        let mut operands = product.segments.iter().flat_map(|segment| &segment.operands);
+        let split =
+            operands.any(|operand| weights::scales_halves(self.plan[operand.weights].packing()));
+        let unit = if split && shape[2] == UNIT { 48 } else { 32 };
+        // Factors take as many registers as the sums.
+        let footprint = Footprint { row: 48, line: unit + 16, fragments: matrices.fragments / 2 };
+        self.on_matrices(product, matrices, footprint, "mmq-bytes", |source, parts| {
+            source.link(skeleton!("mmq_bytes", "glsl"), matrices.side(), shape);
+            source.constants(&[("WEIGHT_UNIT", unit / 8)]);
+            weights::codes(source, &parts.matrices);
+            source.include(skeleton!("mmq_codes"));
+            source.include(skeleton!("mmq_bytes"));
+        })
+    }
+
+    fn on_matrices(
+        &self,
+        product: &Product,
+        matrices: Matrices,
+        footprint: Footprint,
+        name: &'static str,
+        multiplication: impl FnOnce(&mut Source, &Parts),
+    ) -> Launch {
+        let (side, lanes) = (matrices.side(), self.target.subgroups.matrices);
+        let units = self.plan[product.input].width / UNIT;
+        let Tile { down, across, subgroups, depth, .. } =
+            self.step.choose(&self.tiles_for(lines(product), units, side, footprint));
+        let (tokens, lines) = (down * side, across * side);
+        let mut source = self.source_with(subgroups[0] * subgroups[1] * lanes, lanes);
         let parts = Parts::of(product, &mut source);
-        let staging = tile.subgroups[0] * tile.subgroups[1] * side * side * 4;
-        let room = ((self.target.shared_bytes - staging) / (2 * (tokens + lines)) - 8) / UNIT;
-        let depth = largest_part(parts.units, 1, tile.depth.min(room));
-        source.matrices(side);
         source.constants(&[
             ("TOKENS", tokens),
             ("LINES", lines),
-            ("ACROSS", tile.subgroups[1]),
+            ("ACROSS", subgroups[1]),
             ("DEPTH", depth),
         ]);
         source.bind("input", Binding::Buffer(product.input), "vec4<u32>");
-        weights::halves(&mut source, &parts.matrices);
+        multiplication(&mut source, &parts);
         hooks::quad_epilogues(&mut source, &parts.epilogues, &parts.widths);
         source.include(skeleton!("mmq_lines"));
-        source.include(skeleton!("mmq_matrix"));
-        parts.launch(source, "mmq", |segment| lines / segment.operands.len(), tokens)
-    }
-
-    /// The tiles that the batch fills. The first is the largest that keeps the device busy.
-    fn matrix_tiles(&self, product: &Product, side: usize) -> Vec<Tile> {
-        let lines: usize =
-            product.segments.iter().map(|segment| segment.width * segment.operands.len()).sum();
-        let filled = |tile: &Tile| tile.down == 1 || 2 * self.capacity() > tile.down * side;
-        let fits = |tile: &Tile| {
-            tile.subgroups[0] * tile.subgroups[1] * self.target.subgroup <= self.target.threads
-        };
-        let busy = |tile: &Tile| {
-            let groups =
-                self.capacity().div_ceil(tile.down * side) * lines.div_ceil(tile.across * side);
-            4 * groups >= tile.quarters * self.target.processors
-        };
-        let mut tiles: Vec<Tile> = TILES.into_iter().filter(filled).filter(fits).collect();
-        let guess = tiles.iter().position(busy).unwrap_or(0);
-        tiles[..=guess].rotate_right(1);
-        tiles
+        source.include(skeleton!("mmq_sums"));
+        parts.launch(source, name, |segment| lines / segment.operands.len(), tokens)
     }
 
     fn mmq_dot(&self, product: &Product) -> Launch {
         let (lines, tokens) = (64, self.capacity().next_power_of_two().clamp(16, 64));
-        let mut source = self.source(THREADS);
+        let mut source = self.source_with(THREADS, self.target.subgroups.tiles);
         let parts = Parts::of(product, &mut source);
         source.constants(&[("TOKENS", tokens), ("LINES", lines), ("DEPTH", THREADS / lines)]);
         source.bind("input", Binding::Buffer(product.input), "vec4<u32>");
@@ -125,34 +146,16 @@ impl Job<'_> {
         hooks::segment_widths(&mut source, &parts.widths);
         hooks::epilogues(&mut source, &parts.epilogues, 1);
         source.include(skeleton!("mmq_lines"));
+        source.include(skeleton!("mmq_codes"));
         source.include(skeleton!("mmq_dot"));
         parts.launch(source, "mmq-dot", |segment| lines / segment.operands.len(), tokens)
     }
 }
 
-/// A workgroup's share of a product, in matrices, and how its subgroups are arranged over it.
-#[derive(Clone, Copy)]
-struct Tile {
-    down: usize,
-    across: usize,
-    subgroups: [usize; 2],
-    /// The most units that it takes at a time.
-    depth: usize,
-    /// The workgroups that make it worthwhile, in quarters of the device's processors.
-    quarters: usize,
+/// The rows of weights that a product reads.
+fn lines(product: &Product) -> usize {
+    product.segments.iter().map(|segment| segment.width * segment.operands.len()).sum()
 }
-
-/// Workgroups that share a processor hide each other's waits, and must be small in shared memory.
-/// One that has a processor to itself needs more subgroups and longer turns.
-const TILES: [Tile; 7] = [
-    Tile { down: 8, across: 8, subgroups: [2, 2], depth: 1, quarters: 5 },
-    Tile { down: 8, across: 8, subgroups: [4, 2], depth: 2, quarters: 3 },
-    Tile { down: 8, across: 4, subgroups: [2, 2], depth: 2, quarters: 4 },
-    Tile { down: 4, across: 4, subgroups: [2, 2], depth: 2, quarters: 0 },
-    Tile { down: 1, across: 4, subgroups: [1, 4], depth: 2, quarters: 8 },
-    Tile { down: 1, across: 4, subgroups: [1, 4], depth: 4, quarters: 0 },
-    Tile { down: 1, across: 2, subgroups: [1, 2], depth: 4, quarters: 0 },
-];
 
 /// A product, taken apart for the hooks.
 struct Parts<'a> {

@@ -1,0 +1,42 @@
+//! What a device says of itself, as plain data. A probe fills it in, and so does a profile.
+
+use ash::vk;
+use whipcrack_core::backend::Kind;
+use whipcrack_shaders::Shape;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Facts {
+    pub name: String,
+    pub driver: String,
+    pub driver_id: vk::DriverId,
+    pub vendor: u32,
+    pub uuid: Option<[u8; 16]>,
+    pub kind: Kind,
+    /// The least and the greatest subgroup size. If they differ, a pipeline can name its own.
+    pub subgroups: [usize; 2],
+    /// The most subgroups in a workgroup that names their size.
+    pub most_subgroups: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub buffer_bytes: usize,
+    pub bindings: usize,
+    /// Whether it computes with halves, and keeps them in buffers.
+    pub half_floats: bool,
+    /// Its cooperative matrices of halves, and of signed bytes, with sums of 32 bits.
+    pub half_shapes: Vec<Shape>,
+    pub byte_shapes: Vec<Shape>,
+    /// Marks of a generation: a dot product of signed by unsigned bytes, and floats of eight bits.
+    pub mixed_dot: bool,
+    pub float8: bool,
+    /// Multiprocessors or compute units, if it tells.
+    pub processors: Option<usize>,
+    pub heaps: Vec<Heap>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Heap {
+    /// The bytes that this process can still take.
+    pub budget: usize,
+    /// The memory types that draw on it, by number.
+    pub types: Vec<(u32, vk::MemoryPropertyFlags)>,
+}

@@ -1,0 +1,169 @@
+//! The choice of kernel paths, from a device's facts, its class's habits and the user's switches.
+
+use std::sync::Once;
+
+use whipcrack_core::backend::{Device, Error};
+use whipcrack_shaders::{Matrices, Shape, Subgroups, Target, lacks_glsl};
+
+use crate::Options;
+use crate::facts::Facts;
+use crate::heaps::Heaps;
+use crate::profiles::Habits;
+
+/// Kernel paths that can be switched off, with what each is. Each leaves a plainer path than the last.
+pub const SWITCHES: &[(&str, &str)] = &[
+    (SQUARE_MATRIX, "use square matrices through WGSL, not any shape through GLSL"),
+    (HALF_PRODUCTS, "multiply prompts by quantized weights as matrices of halves, not of bytes"),
+    (BYTE_MATRIX, "use matrices of bytes where they are chosen"),
+    (COOPERATIVE_MATRIX, "multiply prompts on the device's matrix units"),
+    (INTEGER_DOT, "use the packed integer dot product instruction"),
+    (HALF_FLOATS, "use half-precision floats as a type"),
+];
+
+const SQUARE_MATRIX: &str = "square-matrix";
+const HALF_PRODUCTS: &str = "half-products";
+const BYTE_MATRIX: &str = "byte-matrix";
+const COOPERATIVE_MATRIX: &str = "cooperative-matrix";
+const INTEGER_DOT: &str = "integer-dot";
+const HALF_FLOATS: &str = "half-floats";
+
+/// The target for a device, or what the device lacks.
+pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> {
+    let (habits, [least, most]) = (Habits::of(facts), facts.subgroups);
+    let lacks = |what: &str| Err(Error::Unavailable(format!("{} lacks {what}", facts.name)));
+    if most < 4 || least > 64 {
+        return lacks("subgroups of 4 to 64");
+    }
+    if let Some(size) = options
+        .subgroup
+        .filter(|s| !(least.max(4)..=most.min(64)).contains(s) || !s.is_power_of_two())
+    {
+        return lacks(&format!(
+            "subgroups of {size}; it has the powers of two from {least} to {most}"
+        ));
+    }
+    let nearest = |size: usize| options.subgroup.unwrap_or(size).clamp(least, most);
+    let Subgroups { streams, tiles, matrices } = habits.subgroups;
+    let [streams, tiles, matrices] = [streams, tiles, matrices].map(nearest);
+    let narrowest = streams.min(tiles).min(matrices);
+    let threads = facts.threads.min(facts.most_subgroups.saturating_mul(narrowest));
+    for (holds, what) in [
+        (threads >= 256, "workgroups of 256"),
+        (facts.shared_bytes >= 32 << 10, "32 KiB of shared memory"),
+        (facts.bindings >= 12, "12 storage buffers"),
+    ] {
+        if !holds {
+            return lacks(what);
+        }
+    }
+    Ok(Target {
+        subgroups: Subgroups { streams, tiles, matrices },
+        threads,
+        shared_bytes: facts.shared_bytes.min(options.shared_bytes.unwrap_or(usize::MAX)),
+        integer_dot: options.allow(INTEGER_DOT),
+        half_floats: facts.half_floats && options.allow(HALF_FLOATS),
+        matrices: choose_matrices(facts, options, matrices, &|| lacks_glsl().is_none()),
+        unrolls: habits.unrolls,
+        subgroup_barriers: habits.subgroup_barriers,
+        processors: facts.processors.unwrap_or(habits.processors),
+        // Byte offsets stay clear of the sign bit, which not every driver treats as a digit.
+        buffer_bytes: facts.buffer_bytes.min(1 << 31) / 16 * 16,
+        bindings: facts.bindings.min(32),
+    })
+}
+
+/// `glsl` tells whether it is at hand, which takes a while to find out.
+fn choose_matrices(
+    facts: &Facts,
+    options: &Options,
+    subgroup: usize,
+    glsl: &dyn Fn() -> bool,
+) -> Option<Matrices> {
+    let habits = Habits::of(facts);
+    let allowed = options.allow(COOPERATIVE_MATRIX) && options.allow(HALF_FLOATS);
+    if !allowed || !facts.half_floats || habits.slow_matrices {
+        return None;
+    }
+    let is_square = |[m, n, k]: Shape| m == n && n == k;
+    let wgsl = options.allow(SQUARE_MATRIX);
+    let candidate = |&halves: &Shape| {
+        let in_glsl = !(wgsl && is_square(halves));
+        let matrices = Matrices { halves, in_glsl, bytes: None, fragments: habits.fragments };
+        (halves.iter().all(|side| [8, 16].contains(side)) && matrices.suit(subgroup))
+            .then_some(matrices)
+    };
+    let mut candidates: Vec<Matrices> = facts.half_shapes.iter().filter_map(candidate).collect();
+    candidates.sort_by_key(|m| (is_square(m.halves) == wgsl, m.halves.iter().product::<usize>()));
+    let matrices = candidates.into_iter().rfind(|matrices| !matrices.in_glsl || glsl())?;
+
+    // Sums of bytes become floats, so the device must have those in the same shape.
+    let wanted =
+        options.allow(BYTE_MATRIX) && (habits.prefers_bytes || !options.allow(HALF_PRODUCTS));
+    let fits = |&&[m, n, k]: &&Shape| [m, n] == matrices.halves[..2] && [8, 16, 32].contains(&k);
+    let bytes = facts.byte_shapes.iter().filter(fits).max().copied();
+    Some(Matrices { bytes: bytes.filter(|_| wanted && glsl()), ..matrices })
+}
+
+/// Says, once, if the device would run on other matrices with GLSL at hand.
+pub(crate) fn mention_glsl(facts: &Facts, options: &Options, target: &Target) {
+    static MENTION: Once = Once::new();
+    if choose_matrices(facts, options, target.subgroups.matrices, &|| true) != target.matrices
+        && options.disabled.is_empty()
+        && let Some(why) = lacks_glsl()
+    {
+        let name = &facts.name;
+        MENTION.call_once(|| tracing::warn!("{name} has matrix units that need GLSL, but {why}"));
+    }
+}
+
+pub(crate) fn describe(index: usize, facts: &Facts, target: &Target) -> Device {
+    Device {
+        backend: "vulkan",
+        index,
+        name: facts.name.clone(),
+        uuid: facts.uuid,
+        driver: facts.driver.clone(),
+        kind: facts.kind,
+        memory: Some(Heaps::of(facts).room()),
+        path: target.describe(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profiles::PROFILES;
+
+    fn facts(name: &str) -> Facts {
+        (PROFILES.iter().find(|profile| profile.name == name).unwrap().facts)()
+    }
+
+    fn shapes(name: &str, disabled: &[&str], glsl: bool) -> Option<(Shape, Option<Shape>)> {
+        let disabled = disabled.iter().map(|name| name.to_string()).collect();
+        let options = Options { disabled, ..Options::default() };
+        let subgroup = choose(&facts(name), &options).unwrap().subgroups.matrices;
+        choose_matrices(&facts(name), &options, subgroup, &|| glsl).map(|m| (m.halves, m.bytes))
+    }
+
+    #[test]
+    fn matrices_follow_the_device_the_switches_and_the_build() {
+        assert_eq!(shapes("battlemage", &[], true), Some(([8, 16, 16], None)));
+        assert_eq!(shapes("battlemage", &[], false), None);
+        assert_eq!(shapes("alchemist", &[], true), None);
+        assert_eq!(shapes("nvidia", &[HALF_PRODUCTS], false), Some(([16; 3], None)));
+        assert_eq!(shapes("nvidia", &[HALF_PRODUCTS], true), Some(([16; 3], Some([16, 16, 32]))));
+        assert_eq!(shapes("nvidia", &[SQUARE_MATRIX], true), Some(([16, 8, 16], None)));
+        assert_eq!(shapes("nvidia", &[HALF_FLOATS], true), None);
+    }
+
+    #[test]
+    fn a_device_that_lacks_something_is_refused_by_name() {
+        let refusal = |facts: Facts, subgroup: Option<usize>| {
+            choose(&facts, &Options { subgroup, ..Options::default() }).unwrap_err().to_string()
+        };
+        let small = Facts { shared_bytes: 16 << 10, ..facts("rdna2") };
+        assert_eq!(refusal(small, None), "Radeon RX 6800 XT lacks 32 KiB of shared memory");
+        assert!(refusal(facts("rdna2"), Some(16)).ends_with("from 32 to 64"));
+        assert!(refusal(facts("rdna2"), Some(48)).contains("subgroups of 48"));
+    }
+}

@@ -1,0 +1,250 @@
+//! Classes of device: one member's facts, and the habits that suit them all.
+//!
+//! The facts come from Mesa 25's RADV and ANV and from the vendors' architecture guides. They serve
+//! to plan for a device that is not there. A real one is always probed, and takes from here only the
+//! habits of the first class that it resembles.
+
+use ash::vk::{DriverId, MemoryPropertyFlags as Flags};
+use whipcrack_core::backend::Kind;
+use whipcrack_shaders::Subgroups;
+
+use crate::facts::{Facts, Heap};
+
+const AMD: u32 = 0x1002;
+const INTEL: u32 = 0x8086;
+const NVIDIA: u32 = 0x10de;
+const GIB: usize = 1 << 30;
+
+pub(crate) struct Profile {
+    pub name: &'static str,
+    pub facts: fn() -> Facts,
+    resembles: fn(&Facts) -> bool,
+    habits: Habits,
+}
+
+/// What a device cannot tell: how it likes its kernels, and what its driver gets wrong.
+#[derive(Clone, Copy)]
+pub(crate) struct Habits {
+    /// Each gives way to the nearest size that the device has.
+    pub subgroups: Subgroups,
+    /// How many fragments of sums a subgroup has registers for.
+    pub fragments: usize,
+    /// Whether its matrices of bytes beat those of halves by more than their scaling costs.
+    pub prefers_bytes: bool,
+    /// Whether it offers matrices that are slower than its integer dot product.
+    pub slow_matrices: bool,
+    pub unrolls: bool,
+    pub subgroup_barriers: bool,
+    /// To assume, if it does not tell.
+    pub processors: usize,
+}
+
+const UNKNOWN: Habits = Habits {
+    subgroups: Subgroups { streams: 32, tiles: 32, matrices: 32 },
+    fragments: 4,
+    prefers_bytes: false,
+    slow_matrices: false,
+    unrolls: true,
+    subgroup_barriers: true,
+    processors: 8,
+};
+
+/// AMD's own drivers imitate matrices where the hardware has none.
+const RDNA: Habits = Habits { slow_matrices: true, ..UNKNOWN };
+/// A wave of 64 holds a fragment of sums in half the registers that one of 32 needs.
+const WMMA: Habits = Habits {
+    subgroups: Subgroups { streams: 32, tiles: 64, matrices: 64 },
+    fragments: 16,
+    ..UNKNOWN
+};
+/// A thread's registers are fixed in bytes, so wider subgroups leave each lane fewer.
+const XE: Habits = Habits {
+    subgroups: Subgroups { streams: 16, tiles: 8, matrices: 16 },
+    fragments: 2,
+    ..UNKNOWN
+};
+
+pub(crate) const PROFILES: [Profile; 9] = [
+    Profile {
+        name: "amd-apu",
+        facts: || Facts {
+            kind: Kind::Integrated,
+            subgroups: [64, 64],
+            heaps: heaps(&[(5 * GIB, &[HOST]), (10 * GIB, &[LOCAL, LOCAL | HOST])]),
+            ..radeon("Radeon Vega 8 (Renoir)", 8, 0)
+        },
+        resembles: |facts| facts.vendor == AMD && facts.subgroups[0] == 64,
+        habits: RDNA,
+    },
+    Profile {
+        name: "rdna2",
+        facts: || radeon("Radeon RX 6800 XT", 72, 16),
+        resembles: |facts| facts.vendor == AMD && !facts.mixed_dot,
+        habits: RDNA,
+    },
+    Profile {
+        name: "rdna3",
+        facts: || with_wmma(radeon("Radeon RX 7900 XTX", 96, 24)),
+        resembles: |facts| facts.vendor == AMD && !facts.float8,
+        habits: WMMA,
+    },
+    Profile {
+        name: "rdna4",
+        facts: || Facts { float8: true, ..with_wmma(radeon("Radeon RX 9070 XT", 64, 16)) },
+        resembles: |facts| facts.vendor == AMD,
+        habits: WMMA,
+    },
+    Profile {
+        name: "battlemage",
+        facts: || Facts {
+            subgroups: [16, 32],
+            shared_bytes: 128 << 10,
+            half_shapes: vec![[8, 16, 16]],
+            byte_shapes: vec![[8, 16, 32]],
+            ..arc("Arc B580", 12)
+        },
+        resembles: |facts| facts.vendor == INTEL && facts.subgroups[0] >= 16,
+        habits: Habits { fragments: 4, processors: 20, ..XE },
+    },
+    Profile {
+        name: "alchemist",
+        facts: || Facts {
+            half_shapes: vec![[8, 8, 16]],
+            byte_shapes: vec![[8, 8, 32]],
+            ..arc("Arc A770", 16)
+        },
+        resembles: |facts| facts.vendor == INTEL && facts.kind == Kind::Discrete,
+        // Users of other runtimes report matrix kernels that are slower than plain ones.
+        habits: Habits { slow_matrices: true, processors: 24, ..XE },
+    },
+    Profile {
+        name: "intel-integrated",
+        facts: || Facts {
+            kind: Kind::Integrated,
+            heaps: heaps(&[(12 * GIB, &[LOCAL, LOCAL | HOST])]),
+            ..arc("Iris Xe (Tiger Lake)", 0)
+        },
+        resembles: |facts| facts.vendor == INTEL,
+        habits: Habits { slow_matrices: true, processors: 4, ..XE },
+    },
+    Profile {
+        name: "nvidia",
+        facts: || Facts {
+            driver_id: DriverId::NVIDIA_PROPRIETARY,
+            vendor: NVIDIA,
+            subgroups: [32, 32],
+            shared_bytes: 48 << 10,
+            half_shapes: vec![[16, 16, 16], [16, 8, 16], [16, 8, 8]],
+            byte_shapes: vec![[16, 16, 32], [16, 8, 32]],
+            ..card("GeForce RTX 3060", Some(28), 12)
+        },
+        resembles: |facts| facts.vendor == NVIDIA,
+        habits: Habits { fragments: 16, processors: 28, ..UNKNOWN },
+    },
+    Profile {
+        name: "lavapipe",
+        facts: || Facts {
+            driver_id: DriverId::MESA_LLVMPIPE,
+            kind: Kind::Software,
+            subgroups: [8, 8],
+            shared_bytes: 32 << 10,
+            buffer_bytes: 128 << 20,
+            half_shapes: vec![[8, 8, 8]],
+            byte_shapes: vec![[8, 8, 8]],
+            heaps: heaps(&[(16 * GIB, &[LOCAL | HOST])]),
+            ..card("llvmpipe", None, 0)
+        },
+        resembles: |facts| facts.driver_id == DriverId::MESA_LLVMPIPE,
+        // It counts a subgroup's barrier as one of the workgroup's, and falls out of step when only
+        // some subgroups reach it.
+        habits: Habits {
+            fragments: 16,
+            unrolls: false,
+            subgroup_barriers: false,
+            processors: 16,
+            ..UNKNOWN
+        },
+    },
+];
+
+impl Habits {
+    pub fn of(facts: &Facts) -> Self {
+        class_of(facts).map_or(UNKNOWN, |profile| profile.habits)
+    }
+}
+
+fn class_of(facts: &Facts) -> Option<Profile> {
+    PROFILES.into_iter().find(|profile| (profile.resembles)(facts))
+}
+
+pub(crate) const LOCAL: Flags = Flags::DEVICE_LOCAL;
+pub(crate) const HOST: Flags =
+    Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
+
+/// Heaps from their sizes and their types' properties.
+pub(crate) fn heaps(list: &[(usize, &[Flags])]) -> Vec<Heap> {
+    let mut numbers = 0..;
+    let heap = |&(budget, types): &(usize, &[Flags])| Heap {
+        budget,
+        types: types.iter().zip(&mut numbers).map(|(&flags, number)| (number, flags)).collect(),
+    };
+    list.iter().map(heap).collect()
+}
+
+/// A card with no matrices, whose memory the host sees through a window of 256 MiB.
+fn card(name: &str, processors: Option<usize>, gib: usize) -> Facts {
+    Facts {
+        name: name.into(),
+        driver: "a profile".into(),
+        driver_id: DriverId::default(),
+        vendor: 0,
+        uuid: None,
+        kind: Kind::Discrete,
+        subgroups: [32, 32],
+        most_subgroups: usize::MAX,
+        threads: 1024,
+        shared_bytes: 64 << 10,
+        buffer_bytes: u32::MAX as usize,
+        bindings: 1 << 16,
+        half_floats: true,
+        half_shapes: Vec::new(),
+        byte_shapes: Vec::new(),
+        mixed_dot: false,
+        float8: false,
+        processors,
+        heaps: heaps(&[(gib * GIB, &[LOCAL]), (16 * GIB, &[HOST]), (GIB / 4, &[LOCAL | HOST])]),
+    }
+}
+
+fn radeon(name: &str, compute_units: usize, gib: usize) -> Facts {
+    let card = card(name, Some(compute_units), gib);
+    Facts { driver_id: DriverId::MESA_RADV, vendor: AMD, subgroups: [32, 64], ..card }
+}
+
+fn with_wmma(facts: Facts) -> Facts {
+    Facts { half_shapes: vec![[16; 3]], byte_shapes: vec![[16; 3]], mixed_dot: true, ..facts }
+}
+
+fn arc(name: &str, gib: usize) -> Facts {
+    Facts {
+        driver_id: DriverId::INTEL_OPEN_SOURCE_MESA,
+        vendor: INTEL,
+        subgroups: [8, 32],
+        most_subgroups: 64,
+        mixed_dot: true,
+        ..card(name, None, gib)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_profile_is_of_its_own_class_and_a_stranger_of_none() {
+        for profile in PROFILES {
+            assert_eq!(class_of(&(profile.facts)()).map(|class| class.name), Some(profile.name));
+        }
+        assert!(class_of(&card("a stranger", None, 8)).is_none());
+    }
+}

@@ -1,0 +1,73 @@
+//! A few of the cases, run when a GPU's kernel path is first used with a driver.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use whipcrack_core::backend::{self, Backend, Device};
+use whipcrack_core::cache::Cache;
+
+use super::case::{Case, Subject};
+use super::{Verdict, attention, products};
+use crate::{Error, Options, backends};
+
+/// The switch that leaves it out.
+pub(crate) const SELF_TEST: &str = "self-test";
+
+/// Between them, these reach the skeletons of both roles and the hooks around them.
+const CASES: [&str; 3] = ["product/33x256", "fusion/glu and residual", "attention/3 heads on 3"];
+
+/// Opens the options' backend on the first of its kernel paths that passes.
+pub(crate) fn open_trusted(options: &Options) -> Result<Arc<dyn Backend>, Error> {
+    let backend = backends::open(options)?;
+    if backend.device().uuid.is_none() || options.disabled.iter().any(|name| name == SELF_TEST) {
+        return Ok(backend);
+    }
+    let mut options = options.clone();
+    let plainer = backends::fallbacks(backend.device()).map(|switch| {
+        options.disabled.push(switch.into());
+        backends::open(&options)
+    });
+    first_sound(backend, plainer, &Cache::named("self-test"))
+}
+
+pub(super) fn first_sound(
+    mut backend: Arc<dyn Backend>,
+    mut plainer: impl Iterator<Item = Result<Arc<dyn Backend>, Error>>,
+    cache: &Cache,
+) -> Result<Arc<dyn Backend>, Error> {
+    let mut tried: Vec<String> = Vec::new();
+    while let Some(fault) = fault(&backend, cache) {
+        let device = backend.device().clone();
+        tried.push(device.path.clone());
+        let is_new = |next: &Result<Arc<dyn Backend>, Error>| {
+            next.as_ref().map_or(true, |next| !tried.contains(&next.device().path))
+        };
+        backend = plainer.find(is_new).unwrap_or_else(|| {
+            Err(Error::from(backend::Error::Unavailable(format!(
+                "{device} fails its self-test ({fault}), and has no plainer path; try another \
+                 driver, or --backend cpu"
+            ))))
+        })?;
+        tracing::warn!("{device} fails its self-test ({fault}); trying {}", backend.device().path);
+    }
+    Ok(backend)
+}
+
+/// What is wrong with a path, if anything. A case that gave no result may do better next time, so
+/// that is not remembered.
+fn fault(backend: &Arc<dyn Backend>, cache: &Cache) -> Option<String> {
+    let Device { name, driver, path, .. } = backend.device();
+    let key = [env!("CARGO_PKG_VERSION"), name, driver, path].map(str::as_bytes);
+    let wrong = cache.get_or_compute(&key, || {
+        let mut cases: Vec<Case> = products::cases().into_iter().chain(attention::cases()).collect();
+        cases.retain(|case| CASES.iter().any(|start| case.name.starts_with(start)));
+        let subject = Subject { backend: backend.clone(), disabled: Vec::new(), thorough: true };
+        let failure = cases.par_iter_mut().find_map_first(|case| match case.judge(&subject) {
+            Verdict::Broken(why) => Some(Err(why)),
+            verdict => verdict.is_failure().then(|| Ok(format!("{} is wrong", case.name))),
+        });
+        failure.unwrap_or(Ok(String::new())).map(String::into_bytes)
+    });
+    let fault = wrong.map_or_else(|why| why, |text| String::from_utf8_lossy(&text).into_owned());
+    Some(fault).filter(|fault| !fault.is_empty())
+}
