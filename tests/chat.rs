@@ -7,6 +7,7 @@ use libtest_mimic::Trial;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 use whipcrack_core::gguf::{self, Gguf};
+use whipcrack_engine::conform::tiny_model;
 
 use crate::support::{Finished, Run, always, assert_has, file_of, tiny_file, whip};
 
@@ -19,6 +20,8 @@ pub fn trials() -> Vec<Trial> {
         always("chat::stop_strings", stop_strings),
         always("chat::sampling_flags", sampling_flags),
         always("chat::log_probabilities", log_probabilities),
+        always("chat::a_json_schema_is_kept", a_json_schema_is_kept),
+        always("chat::speculation_changes_no_token", speculation_changes_no_token),
     ]
 }
 
@@ -29,7 +32,7 @@ const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{
 const ONLY_X: &str = "-l 123+1000";
 
 /// A tiny model with a template. Each byte of a prompt is a token, and four more come first.
-fn model() -> NamedTempFile {
+pub fn model() -> NamedTempFile {
     let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
     model.metadata.insert("tokenizer.chat_template", TEMPLATE);
     let mut bytes = Vec::new();
@@ -126,4 +129,30 @@ fn log_probabilities() {
         let total: f64 = top.iter().map(|entry| entry["logprob"].as_f64().unwrap().exp()).sum();
         assert!((total - 1.0).abs() < 1e-4, "{total}");
     }
+}
+
+fn a_json_schema_is_kept() {
+    // Without `<`, the model cannot begin to think.
+    let schema = r#"-l 63-inf --json-schema {"enum":[{"a":"ü"},[null]]}"#;
+    for answer in [run(schema), run(&format!("--raw {schema}")), chat(schema, "hi\n")] {
+        let value: Value = answer.stdout.parse().unwrap();
+        assert!(value["a"] == "ü" || value == Value::from([()]), "{value}");
+    }
+    let mut refused = whip(r#"run -p hi --json-schema {"type":"thing"} -m"#);
+    assert_has(&refused.arg(model().path()).finish().stderr, "schema cannot be enforced");
+}
+
+fn speculation_changes_no_token() {
+    let (flags, draft) = ("-n 80 --temp 1 -s 1 -l 123+14 -l 124+12", tiny_file("qwen2"));
+    let replies = |flags: &str| [run(flags), chat(flags, "one\ntwo\n")];
+    let plain = replies(flags);
+    for guesser in ["--spec-type ngram".into(), format!("-md {}", draft.path().display())] {
+        for (reply, plain) in replies(&format!("{flags} {guesser}")).iter().zip(&plain) {
+            assert_eq!(reply.stdout, plain.stdout);
+            assert_has(&reply.stderr, "guesses right");
+        }
+    }
+    let (model, stranger) = (model(), file_of(tiny_model("llama", 260)));
+    let mut refused = whip(&format!("run -p hi -md {} -m", stranger.path().display()));
+    assert_has(&refused.arg(model.path()).finish().stderr, "the draft model has other tokens");
 }

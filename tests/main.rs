@@ -9,7 +9,10 @@ mod conformance;
 mod devices;
 mod kernels;
 mod models;
+mod page;
 mod ptx;
+mod serve;
+mod server;
 mod support;
 mod trials;
 
@@ -25,6 +28,8 @@ fn main() -> ExitCode {
         commands::trials,
         bench::trials,
         chat::trials,
+        serve::trials,
+        page::trials,
     ];
     let trials = trials.into_iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()

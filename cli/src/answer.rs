@@ -8,10 +8,28 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use whipcrack_engine::{
-    ChatTemplate, LogProbabilities, Message, Model, Piece, Reply, Sequence, Session, Tokenizer,
+    ChatTemplate, Event, Finish, LogProbabilities, Message, Model, Piece, Reply, Request,
+    Scheduler, Tokenizer,
 };
+
+#[derive(clap::Args)]
+pub struct Reasoning {
+    /// Whether a model that can think does so; auto leaves it to the template
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = ["on", "off", "auto"])]
+    reasoning: String,
+}
+
+impl Reasoning {
+    pub fn template(&self, model: &Model) -> Result<Option<ChatTemplate>> {
+        let mut template = model.chat_template()?;
+        if let Some(template) = template.as_mut().filter(|_| self.reasoning != "auto") {
+            template.set_thinking(self.reasoning == "on");
+        }
+        Ok(template)
+    }
+}
 
 /// What the model is told, beside the user's words.
 #[derive(clap::Args)]
@@ -19,19 +37,14 @@ pub struct Framing {
     /// A system message; also spelled -sys
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system_prompt: Option<String>,
-    /// Whether a model that can think does so; auto leaves it to the template
-    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = ["on", "off", "auto"])]
-    reasoning: String,
+    #[command(flatten)]
+    reasoning: Reasoning,
 }
 
 impl Framing {
     pub fn template(&self, model: &Model) -> Result<ChatTemplate> {
         let advice = "the model has no chat template; use --raw with `whip run` to continue a text";
-        let mut template = model.chat_template()?.context(advice)?;
-        if self.reasoning != "auto" {
-            template.set_thinking(self.reasoning == "on");
-        }
-        Ok(template)
+        self.reasoning.template(model)?.context(advice)
     }
 
     /// A conversation in which the user has yet to speak.
@@ -40,12 +53,24 @@ impl Framing {
     }
 }
 
-/// Where a reply ends, if the model does not end it.
 #[derive(clap::Args)]
-pub struct Limits {
+pub struct Length {
     /// The most tokens to generate; -1 for no limit
     #[arg(short = 'n', long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     n_predict: i64,
+}
+
+impl Length {
+    pub fn tokens(&self) -> Option<usize> {
+        usize::try_from(self.n_predict).ok()
+    }
+}
+
+/// What a reply may be, where it ends, and how it is shown.
+#[derive(clap::Args)]
+pub struct Shape {
+    #[command(flatten)]
+    pub length: Length,
     /// End the reply just before this text; may be repeated
     #[arg(
         short = 'r',
@@ -55,25 +80,25 @@ pub struct Limits {
         allow_hyphen_values = true
     )]
     pub stop: Vec<String>,
+    /// Make the answer JSON that fits this schema; {} for any
+    #[arg(short, long, value_name = "SCHEMA", value_parser = |text: &str| text.parse::<Value>())]
+    pub json_schema: Option<Value>,
+    /// Print a line of JSON for each token, with its log-probability and those of the N likeliest
+    #[arg(long, visible_alias = "logprobs", value_name = "N")]
+    n_probs: Option<usize>,
 }
 
-impl Limits {
-    pub fn tokens(&self) -> Option<usize> {
-        usize::try_from(self.n_predict).ok()
-    }
-}
-
-/// A loaded model, and the one sequence that it works on.
+/// A loaded model that answers one prompt at a time.
 pub struct Speaker<'a> {
-    pub session: Session,
-    pub sequence: Sequence,
+    pub scheduler: Scheduler<()>,
     pub tokenizer: &'a Tokenizer,
-    pub limits: &'a Limits,
+    pub shape: &'a Shape,
     /// Ends the reply when it is set.
     pub interrupted: &'a AtomicBool,
 }
 
 /// A finished reply. It displays as its statistics.
+#[derive(Default)]
 pub struct Answer {
     /// Without the thinking.
     pub text: String,
@@ -82,51 +107,57 @@ pub struct Answer {
     prompt: usize,
     reused: usize,
     generated: usize,
+    drafted: u64,
+    accepted: u64,
     prefill: Duration,
     decode: Duration,
 }
 
 impl Speaker<'_> {
-    /// Replies to the whole `prompt`, of which it computes only what the last one did not hold.
+    /// Replies to a whole prompt, of which it computes only what is not in the cache.
     pub fn answer(
         &mut self,
-        prompt: &[u32],
+        mut request: Request,
         mut reply: Reply,
         out: &mut dyn Write,
     ) -> Result<Answer> {
-        let start = Instant::now();
-        let reused = self.session.reuse(&self.sequence, prompt)?;
-        let mut tokens = self.session.generate(&self.sequence, &prompt[reused..])?;
-        let (prefill, start) = (start.elapsed(), Instant::now());
+        (request.max_tokens, request.ends) =
+            (self.shape.length.tokens(), self.tokenizer.ends().into());
+        request.sampling.log_probabilities = self.shape.n_probs;
+        let mut answer = Answer { prompt: request.prompt.len(), ..Answer::default() };
         let mut screen =
             Screen { out, answer: String::new(), thought_is_open: false, is_json: false };
-        let (mut generated, mut filled_context) = (0, false);
-        while !reply.has_ended()
-            && Some(generated) != self.limits.tokens()
-            && !self.interrupted.load(Ordering::Relaxed)
-        {
-            let Some(token) = tokens.next().transpose()? else {
-                filled_context = true;
-                break;
-            };
-            generated += 1;
-            if let Some(odds) = tokens.log_probabilities() {
-                screen.show_odds(self.tokenizer, token, odds)?;
+        let (before, start, mut events) = (self.scheduler.statistics(), Instant::now(), Vec::new());
+        self.scheduler.submit(request, ())?;
+        while !self.scheduler.is_idle() {
+            self.scheduler.step(|(), event| events.push(event))?;
+            if answer.generated == 0 {
+                answer.prefill = start.elapsed();
             }
-            screen.show(reply.push(token))?;
+            for event in events.drain(..) {
+                match event {
+                    _ if reply.has_ended() => {}
+                    Event::Started { cached } => answer.reused = cached,
+                    Event::Token { token, log_probabilities } => {
+                        answer.generated += 1;
+                        if let Some(odds) = log_probabilities {
+                            screen.show_odds(self.tokenizer, token, &odds)?;
+                        }
+                        screen.show(reply.push(token))?;
+                    }
+                    Event::Finished(finish) => answer.filled_context = finish == Finish::Context,
+                    Event::Failed(error) => return Err(error.into()),
+                }
+            }
+            self.scheduler
+                .retain(|()| !reply.has_ended() && !self.interrupted.load(Ordering::Relaxed));
         }
-        let decode = start.elapsed();
+        let after = self.scheduler.statistics();
+        answer.decode = start.elapsed() - answer.prefill;
+        (answer.drafted, answer.accepted) =
+            (after.drafted - before.drafted, after.accepted - before.accepted);
         screen.show(reply.finish())?;
-        let text = screen.finish()?;
-        Ok(Answer {
-            text,
-            filled_context,
-            prompt: prompt.len(),
-            reused,
-            generated,
-            prefill,
-            decode,
-        })
+        Ok(Answer { text: screen.finish()?, ..answer })
     }
 }
 
@@ -185,11 +216,12 @@ impl Screen<'_> {
 
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { prompt, reused, generated, .. } = self;
+        let Self { prompt, reused, generated, drafted, accepted, .. } = self;
         let prefill = (prompt - reused) as f64 / self.prefill.as_secs_f64();
         // The first token is the prompt's work.
         let decode = generated.saturating_sub(1) as f64 / self.decode.as_secs_f64().max(1e-9);
         write!(f, "{prompt} prompt tokens ({reused} reused) at {prefill:.0} tok/s, ")?;
-        write!(f, "{generated} generated at {decode:.1} tok/s")
+        write!(f, "{generated} generated at {decode:.1} tok/s")?;
+        if *drafted > 0 { write!(f, ", {accepted} of {drafted} guesses right") } else { Ok(()) }
     }
 }

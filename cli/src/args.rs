@@ -14,13 +14,14 @@ use crate::progress::Progress;
 
 /// llama.cpp spells some long flags with one dash, which clap would read as several short ones.
 pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    const SPELLINGS: [(&str, &str); 6] = [
-        ("-np", "--parallel"),
+    const SPELLINGS: [(&str, &str); 7] = [
         ("-hf", "--hf-repo"),
         ("-ub", "--ubatch-size"),
         ("-sys", "--system-prompt"),
         ("-ctk", "--cache-type-k"),
         ("-ctv", "--cache-type-v"),
+        ("-np", "--parallel"),
+        ("-md", "--model-draft"),
     ];
     const TAKE_TEXT: [&str; 6] =
         ["-p", "--prompt", "--system-prompt", "-r", "--stop", "--reverse-prompt"];

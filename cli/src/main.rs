@@ -5,6 +5,7 @@ mod args;
 mod commands;
 mod progress;
 mod sampling;
+mod speculation;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

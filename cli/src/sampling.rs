@@ -2,17 +2,18 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use whipcrack_engine::Sampling;
+use anyhow::Result;
+use whipcrack_engine::{Model, Request, Sampling};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingFlags {
-    /// The temperature; 0 always picks the likeliest token [default: 0 for run, 0.8 for chat]
+    /// The temperature; 0 always picks the likeliest token [default: 0 for run, else 0.8]
     #[arg(long, value_name = "T")]
     temp: Option<f32>,
-    /// The seed [default: a new one, which is printed]
+    /// The seed [default: a new one]
     #[arg(short, long)]
-    seed: Option<u32>,
+    pub seed: Option<u32>,
     /// Keep the K likeliest tokens; 0 for all
     #[arg(long, value_name = "K", default_value_t = 40)]
     top_k: usize,
@@ -37,26 +38,36 @@ pub struct SamplingFlags {
     /// Change a token's logit, as in 15043+1 or 15043-inf; may be repeated
     #[arg(short, long, value_name = "ID(+|-)BIAS", value_parser = bias)]
     logit_bias: Vec<(u32, f32)>,
-    /// Print a line of JSON for each token, with its log-probability and those of the N likeliest
-    #[arg(long, visible_alias = "logprobs", value_name = "N")]
-    n_probs: Option<usize>,
 }
 
 impl SamplingFlags {
+    /// Refuses settings that the model cannot take, before it is loaded.
+    pub fn check(&self, model: &Model) -> Result<()> {
+        let mut request = Request::new(vec![0]);
+        request.sampling = self.unseeded(0.0);
+        Ok(request.check(model.vocabulary(), 1)?)
+    }
+
+    /// Prints the seed if it is a new one, and matters.
     pub fn sampling(&self, default_temperature: f32) -> Sampling {
+        let mut sampling = self.unseeded(default_temperature);
+        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()) as u32);
+        if self.seed.is_none() && sampling.temperature > 0.0 {
+            eprintln!("seed {}", sampling.seed);
+        }
+        sampling
+    }
+
+    /// All the settings but the seed.
+    pub fn unseeded(&self, default_temperature: f32) -> Sampling {
         let mut sampling = Sampling::GREEDY;
         sampling.temperature = self.temp.unwrap_or(default_temperature);
-        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()) as u32);
         (sampling.top_k, sampling.top_p, sampling.min_p) = (self.top_k, self.top_p, self.min_p);
         sampling.penalty_window = usize::try_from(self.repeat_last_n).unwrap_or(usize::MAX);
         sampling.repetition_penalty = self.repeat_penalty;
         sampling.presence_penalty = self.presence_penalty;
         sampling.frequency_penalty = self.frequency_penalty;
         sampling.logit_bias = self.logit_bias.clone();
-        sampling.log_probabilities = self.n_probs;
-        if self.seed.is_none() && sampling.temperature > 0.0 {
-            eprintln!("seed {}", sampling.seed);
-        }
         sampling
     }
 }

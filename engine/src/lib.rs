@@ -38,6 +38,7 @@ mod model;
 mod models;
 mod options;
 mod sampling;
+mod scheduler;
 mod session;
 pub mod tensor;
 mod text;
@@ -48,8 +49,12 @@ pub use error::Error;
 pub use model::Model;
 pub use options::{BackendChoice, CacheType, Options};
 pub use sampling::{LogProbabilities, Sampling};
+pub use scheduler::{Event, Finish, Request, Scheduler, Statistics};
 pub use session::{Blueprint, Footprint, Generation, Sequence, Session, StepTime};
-pub use text::{ChatTemplate, Decoder, Message, Piece, Reply, TextError, Tokenizer, read_text};
+pub use text::{
+    Call, CallReader, Chat, ChatTemplate, Decoder, Grammar, Message, Part, Piece, Reply, TextError,
+    Tokenizer, Tool, ToolChoice, Turn, read_text,
+};
 pub use tuning::{Tuned, tune};
 pub use whipcrack_core::backend::{Device, Kind};
 pub use whipcrack_core::plan::Role;

@@ -23,6 +23,9 @@ pub struct Options {
     pub chunk: usize,
     /// The most sequences that are alive at once.
     pub sequences: usize,
+    /// The most tokens that a [`Scheduler`](crate::Scheduler) guesses ahead of a sequence, up to
+    /// 31; zero for no speculation. It changes no result.
+    pub draft: usize,
     /// Whether to make room for the logits of many prompt tokens at once, which speeds up
     /// [`Session::prefill_logits`](crate::Session::prefill_logits).
     pub all_logits: bool,
@@ -53,6 +56,7 @@ impl Default for Options {
             value_type: CacheType::F16,
             chunk: 512,
             sequences: 1,
+            draft: 0,
             all_logits: false,
             threads: None,
             cuda_arch: None,

@@ -10,11 +10,12 @@ use anyhow::Result;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use signal_hook::{consts::SIGINT, flag};
-use whipcrack_engine::{ChatTemplate, Message, Reply, Sampling};
+use whipcrack_engine::{self as engine, ChatTemplate, Message, Reply, Request, Sampling, Turn};
 
-use crate::answer::{Framing, Limits, Speaker};
-use crate::args::{self, Setup};
+use crate::answer::{Framing, Shape, Speaker};
+use crate::args::Setup;
 use crate::sampling::SamplingFlags;
+use crate::speculation::Speculation;
 
 const HELP: &str = "Ctrl-C stops an answer, /regen gives another, /undo takes back a turn, \
     /clear starts over, /exit or Ctrl-D ends. A line that ends with \\ continues.";
@@ -24,23 +25,25 @@ pub struct Chat {
     #[command(flatten)]
     framing: Framing,
     #[command(flatten)]
-    limits: Limits,
+    shape: Shape,
     #[command(flatten)]
     setup: Setup,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    speculation: Speculation,
 }
 
 impl Chat {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let model = self.setup.source.open()?;
+        self.sampling.check(&model)?;
         let (tokenizer, template) = (&model.tokenizer()?, self.framing.template(&model)?);
-        let mut session = args::start(&model, &self.setup.options(&model))?;
         let sampling = self.sampling.sampling(0.8);
-        let sequence = session.admit(session.blueprint().context(), sampling.clone())?;
+        let scheduler = self.speculation.start(&model, tokenizer, self.setup.options(&model))?;
         let mut keyboard = Keyboard::new()?;
         let interrupted = &keyboard.interrupted.clone();
-        let speaker = Speaker { session, sequence, tokenizer, limits: &self.limits, interrupted };
+        let speaker = Speaker { scheduler, tokenizer, shape: &self.shape, interrupted };
         let opening = self.framing.opening();
         let mut conversation =
             Conversation { speaker, template, sampling, opening, turns: Vec::new() };
@@ -74,8 +77,10 @@ impl Conversation<'_> {
     fn say(&mut self, text: String, out: &mut dyn Write) -> Result<()> {
         let (question, tokenizer) = (Message::user(text), self.speaker.tokenizer);
         let messages = [&self.opening, self.turns.as_flattened(), std::slice::from_ref(&question)];
-        let prompt = self.template.encode(tokenizer, &messages.concat())?;
-        let context = self.speaker.session.blueprint().context();
+        let mut chat = engine::Chat::new(messages.concat());
+        chat.schema = self.speaker.shape.json_schema.clone();
+        let Turn { prompt, grammar, .. } = self.template.turn(tokenizer, &chat)?;
+        let context = self.speaker.scheduler.blueprint().context();
         let advice = "/undo or /clear makes room, and -c sets a larger one";
         if prompt.len() > context {
             let needed = prompt.len();
@@ -84,8 +89,10 @@ impl Conversation<'_> {
             );
             return Ok(());
         }
-        let reply = Reply::to(&prompt, tokenizer, &self.speaker.limits.stop);
-        let answer = self.speaker.answer(&prompt, reply, out)?;
+        let reply = Reply::to(&prompt, tokenizer, &self.speaker.shape.stop);
+        let mut request = Request::new(prompt);
+        (request.sampling, request.grammar) = (self.sampling.clone(), grammar);
+        let answer = self.speaker.answer(request, reply, out)?;
         if answer.filled_context {
             eprintln!("the context is full: the answer was cut at {context} tokens; {advice}");
         }
@@ -101,7 +108,6 @@ impl Conversation<'_> {
             return Ok(());
         };
         self.sampling.seed = self.sampling.seed.wrapping_add(1);
-        self.speaker.session.set_sampling(&self.speaker.sequence, self.sampling.clone())?;
         self.say(question.content, out)
     }
 }

@@ -10,6 +10,7 @@ mod logits;
 mod perplexity;
 mod plan;
 mod run;
+mod serve;
 mod tokenize;
 mod tune;
 
@@ -23,6 +24,8 @@ pub enum Command {
     Run(run::Run),
     /// Hold a conversation
     Chat(chat::Chat),
+    /// Offer an OpenAI-compatible HTTP API and a chat page
+    Serve(serve::Serve),
     /// Write a GGUF file from safetensors or from another GGUF file
     Convert(convert::Convert),
     /// Print the token ids of a text as a JSON array
@@ -50,6 +53,7 @@ impl Command {
         match self {
             Self::Run(command) => command.run(out),
             Self::Chat(command) => command.run(out),
+            Self::Serve(command) => command.run(),
             Self::Convert(command) => command.run(),
             Self::Tokenize(command) => command.run(out),
             Self::Logits(command) => command.run(),

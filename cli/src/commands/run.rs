@@ -4,11 +4,12 @@ use std::io::Write;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
-use whipcrack_engine::{Message, Reply};
+use whipcrack_engine::{Chat, Grammar, Message, Reply, Request, Turn};
 
-use crate::answer::{Framing, Limits, Speaker};
-use crate::args::{self, Setup, Text};
+use crate::answer::{Framing, Shape, Speaker};
+use crate::args::{Setup, Text};
 use crate::sampling::SamplingFlags;
+use crate::speculation::Speculation;
 
 /// The room for an answer when a long prompt sets the size of the context.
 const ANSWER: usize = 2048;
@@ -23,37 +24,44 @@ pub struct Run {
     #[command(flatten)]
     framing: Framing,
     #[command(flatten)]
-    limits: Limits,
+    shape: Shape,
     #[command(flatten)]
     setup: Setup,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    speculation: Speculation,
 }
 
 impl Run {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
-        let (text, limits) = (self.text.read()?, &self.limits);
+        let (text, shape) = (self.text.read()?, &self.shape);
         let model = self.setup.source.open()?;
+        self.sampling.check(&model)?;
         let tokenizer = &model.tokenizer()?;
-        let (reply, prompt) = if self.raw {
-            (Reply::raw(tokenizer, &limits.stop), tokenizer.encode(&text))
+        let (reply, prompt, grammar) = if self.raw {
+            let grammar = shape.json_schema.as_ref().map(|it| Grammar::json(tokenizer, it));
+            (Reply::raw(tokenizer, &shape.stop), tokenizer.encode(&text), grammar.transpose()?)
         } else {
-            let messages = [self.framing.opening(), vec![Message::user(text)]].concat();
-            let prompt = self.framing.template(&model)?.encode(tokenizer, &messages)?;
-            (Reply::to(&prompt, tokenizer, &limits.stop), prompt)
+            let mut chat = Chat::new([self.framing.opening(), vec![Message::user(text)]].concat());
+            chat.schema = shape.json_schema.clone();
+            let Turn { prompt, grammar, .. } =
+                self.framing.template(&model)?.turn(tokenizer, &chat)?;
+            (Reply::to(&prompt, tokenizer, &shape.stop), prompt, grammar)
         };
         let mut options = self.setup.options(&model);
         if prompt.len() > 2 * ANSWER {
-            let wanted = prompt.len().saturating_add(limits.tokens().unwrap_or(ANSWER));
+            let wanted = prompt.len().saturating_add(shape.length.tokens().unwrap_or(ANSWER));
             options.context.get_or_insert(wanted.min(model.trained_context()));
         }
+        let mut request = Request::new(prompt);
+        (request.sampling, request.grammar) = (self.sampling.sampling(0.0), grammar);
 
-        let mut session = args::start(&model, &options)?;
-        let context = session.blueprint().context();
-        let sequence = session.admit(context, self.sampling.sampling(0.0))?;
+        let scheduler = self.speculation.start(&model, tokenizer, options)?;
+        let context = scheduler.blueprint().context();
         let interrupted = &AtomicBool::new(false);
-        let mut speaker = Speaker { session, sequence, tokenizer, limits, interrupted };
-        let answer = speaker.answer(&prompt, reply, out)?;
+        let answer =
+            Speaker { scheduler, tokenizer, shape, interrupted }.answer(request, reply, out)?;
         if answer.filled_context {
             eprintln!("the context of {context} tokens is full; raise it with -c");
         }

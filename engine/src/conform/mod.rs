@@ -14,6 +14,7 @@ mod planted;
 mod products;
 mod sampling;
 mod self_test;
+mod serving;
 mod tensors;
 mod tiny;
 
@@ -156,6 +157,7 @@ fn cases() -> Vec<Case> {
         families::cases,
         bits::cases,
         sampling::cases,
+        serving::cases,
         tensors::cases,
     ]
     .into_iter()

@@ -34,12 +34,15 @@ impl Sampling {
 
     /// The lowest score that the filters keep.
     fn floor(&self, scores: &[f32]) -> f32 {
+        let best = scores.iter().copied().fold(f32::MIN, f32::max);
+        if self.top_k == 0 && self.top_p == 1.0 {
+            return if self.temperature == 0.0 { best } else { best - self.reach() };
+        }
         let mut top = scores.to_vec();
         if self.top_k > 0 {
             top.select_nth_unstable_by(self.top_k - 1, |a, b| b.total_cmp(a));
             top.truncate(self.top_k);
         }
-        let best = top.iter().copied().fold(f32::MIN, f32::max);
         let weight = |score: f32| f64::from((score - best).exp());
         let total: f64 = top.iter().copied().map(weight).sum();
         // Scores this low cannot together make up what top-p drops, so they need no sorting.
@@ -103,7 +106,7 @@ mod tests {
     fn each_filter_sets_its_floor() {
         let scores = [0.1_f32, 0.4, 0.05, 0.3, 0.15].map(f32::ln);
         let kept = |top_k: usize, top_p: f32, min_p: f32| {
-            let floor = Sampling { top_k, top_p, min_p, ..GREEDY }.floor(&scores);
+            let floor = Sampling { temperature: 1.0, top_k, top_p, min_p, ..GREEDY }.floor(&scores);
             scores.iter().filter(|&&score| score >= floor).count()
         };
         assert_eq!([kept(0, 1.0, 0.0), kept(2, 1.0, 0.0), kept(0, 1.0, 0.3)], [5, 2, 3]);

@@ -48,8 +48,8 @@ pub struct Sampling {
     pub penalty_window: usize,
     /// Tokens, and what to add to their logits. Negative infinity bans one.
     pub logit_bias: Vec<(u32, f32)>,
-    /// If present, a [`Generation`](crate::Generation) reports the log-probabilities of each token
-    /// and of this many of the likeliest. The device then waits for the host at every token.
+    /// If present, each generated token comes with its log-probability and those of this many of
+    /// the likeliest. The device then waits for the host at every token.
     pub log_probabilities: Option<usize>,
 }
 

@@ -23,6 +23,7 @@ const SMALLEST_DEFAULT_CONTEXT: usize = 512;
 const LARGEST_CONTEXT: usize = 1 << 20;
 const LARGEST_CHUNK: usize = 8192;
 const MOST_SEQUENCES: usize = 256;
+const LONGEST_DRAFT: usize = 31;
 /// The room that [`Options::all_logits`] makes.
 const LOGITS_BYTES: usize = 128 << 20;
 
@@ -35,6 +36,8 @@ pub struct Blueprint {
     pub(super) context: usize,
     pub(super) sequences: usize,
     pub(crate) vocabulary: usize,
+    /// See [`Options::draft`].
+    pub(crate) draft: usize,
     /// The tables whose rows the host looks up for each run.
     pub(super) host_tables: Vec<Tensor>,
     window: Option<usize>,
@@ -96,6 +99,7 @@ impl Blueprint {
             context: wanted,
             sequences: options.sequences,
             vocabulary: model.vocabulary(),
+            draft: options.draft.min(LONGEST_DRAFT),
             host_tables: Vec::new(),
             window: model.config.sliding.as_ref().map(|sliding| sliding.window),
             chunk: options.chunk,
@@ -139,7 +143,7 @@ impl Blueprint {
         let tokens = options.chunk.min(self.context);
         let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
         let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
-        let buckets = (0..=self.sequences.next_power_of_two().ilog2()).map(|power| 1 << power);
+        let buckets = (0..=self.decode_rows().ilog2()).map(|power| 1 << power);
         let decode = buckets.map(|rows: usize| (Role::Decode, Counts::all(rows)));
 
         let mut planner = Planner::new(capabilities.clone(), &options.disabled);
@@ -200,6 +204,16 @@ impl Blueprint {
         self
     }
 
+    /// The most rows of a prompt's run.
+    pub(crate) fn prompt_rows(&self) -> usize {
+        self.plans[0].capacity.tokens
+    }
+
+    /// The most rows of a decode step.
+    pub(crate) fn decode_rows(&self) -> usize {
+        self.sequences.max(1 + self.draft).next_power_of_two()
+    }
+
     /// Pages in the cache of a layer that sees every position.
     pub(super) fn pages(&self) -> usize {
         self.context.div_ceil(PAGE)
@@ -215,7 +229,7 @@ impl Blueprint {
     }
 
     /// Whether a decode step can be queued before the host knows its token.
-    pub(super) fn runs_ahead(&self) -> bool {
+    pub(crate) fn runs_ahead(&self) -> bool {
         self.run_ahead && self.host_tables.is_empty()
     }
 

@@ -2,12 +2,15 @@
 
 mod blueprint;
 mod cached;
+mod claim;
 mod generation;
 mod pages;
 mod profile;
 mod progress;
 mod runs;
 mod sequences;
+mod sharing;
+mod shelf;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -19,7 +22,8 @@ pub use profile::StepTime;
 pub use sequences::Sequence;
 use whipcrack_core::backend::Executor;
 
-use self::runs::{Place, Wanted};
+pub(crate) use self::runs::Place;
+use self::runs::Wanted;
 use self::sequences::Sequences;
 use crate::forward::state;
 use crate::sampling::device::BIASES;
@@ -37,6 +41,8 @@ pub struct Session {
     biased: Vec<bool>,
     /// The rows of logits that the last run left.
     logit_rows: usize,
+    /// Those logits, once the host has needed them.
+    fetched: Vec<f32>,
 }
 
 impl Session {
@@ -53,7 +59,7 @@ impl Session {
 
     fn loaded(blueprint: Blueprint, executor: Box<dyn Executor>) -> Self {
         let (sequences, biased) = (Sequences::new(&blueprint), vec![false; blueprint.sequences]);
-        Self { blueprint, executor, sequences, biased, logit_rows: 0 }
+        Self { blueprint, executor, sequences, biased, logit_rows: 0, fetched: Vec::new() }
     }
 
     /// The device, the context and the plans.
@@ -63,16 +69,7 @@ impl Session {
 
     /// Starts a sequence, and reserves the cache for `limit` of its tokens.
     pub fn admit(&mut self, limit: usize, sampling: Sampling) -> Result<Sequence, Error> {
-        let sampling = sampling.checked(self.blueprint.vocabulary)?;
-        if limit > self.blueprint.context {
-            return Err(Error::ContextFull { needed: limit, available: self.blueprint.context });
-        }
-        let sequence = self.sequences.admit(limit)?;
-        let pages =
-            Vec::from_iter(self.sequences.claim(&sequence)?.pages.iter().map(|page| **page));
-        self.executor.write(state::PAGES, sequence.0 * self.blueprint.pages(), &pages)?;
-        self.set_sampling(&sequence, sampling)?;
-        Ok(sequence)
+        self.admit_with(&[], limit, sampling)
     }
 
     /// Changes how a sequence's tokens are picked from now on.
@@ -114,7 +111,7 @@ impl Session {
         let tokens = claim.tokens[..len.min(claim.tokens.len())].to_vec();
         match &tokens[claim.rewind(len)..] {
             [] => Ok(()),
-            lost => self.run_prompt(sequence, lost, Wanted::Cache).map(drop),
+            lost => self.prefill_part(sequence, lost),
         }
     }
 
@@ -173,15 +170,19 @@ impl Session {
     }
 
     fn check(&self, tokens: &[u32]) -> Result<(), Error> {
-        let vocabulary = self.blueprint.vocabulary;
-        if tokens.is_empty() {
-            return Err(Error::Invalid("there are no tokens to run; give a prompt".into()));
+        check_tokens(tokens, self.blueprint.vocabulary)
+    }
+}
+
+/// Refuses what a model with such a vocabulary cannot run.
+pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<(), Error> {
+    if tokens.is_empty() {
+        return Err(Error::Invalid("there are no tokens to run; give a prompt".into()));
+    }
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        Some(token) => {
+            Err(Error::Invalid(format!("token {token} is not among this model's {vocabulary}")))
         }
-        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(token) => {
-                Err(Error::Invalid(format!("token {token} is not among this model's {vocabulary}")))
-            }
-            None => Ok(()),
-        }
+        None => Ok(()),
     }
 }

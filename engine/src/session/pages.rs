@@ -25,17 +25,21 @@ impl Pool {
         Self { pages: (0..pages as u32).map(Arc::new).collect(), next: 0 }
     }
 
-    pub fn free(&self) -> usize {
-        self.pages.iter().filter(|page| Arc::strong_count(page) == 1).count()
+    pub fn len(&self) -> usize {
+        self.pages.len()
     }
 
-    /// A page that nobody holds. Admission sees to it that there is one.
-    pub fn take(&mut self) -> Page {
+    /// A page that nobody holds.
+    pub fn take(&mut self) -> Option<Page> {
         let mut order = (self.next..self.pages.len()).chain(0..self.next);
-        let found = order.find(|&n| Arc::strong_count(&self.pages[n]) == 1);
-        self.next = found.expect("the pages were reserved") + 1;
-        self.pages[self.next - 1].clone()
+        self.next = order.find(|&n| holders(&self.pages[n]) == 0)? + 1;
+        Some(self.pages[self.next - 1].clone())
     }
+}
+
+/// How many hold a page, its pool aside.
+pub(super) fn holders(page: &Page) -> usize {
+    Arc::strong_count(page) - 1
 }
 
 /// How much of a sequence its sliding layers keep.
@@ -71,10 +75,14 @@ struct Stretch {
 }
 
 impl Stretch {
-    /// What is left of it before `end`, if a token at that position would find its window there.
+    /// Its latest position up to `end`, if a token at that position would find its window here.
+    fn reach(&self, end: usize, window: usize) -> Option<usize> {
+        Some(end.min(self.end)).filter(|end| self.first * PAGE <= (end + 1).saturating_sub(window))
+    }
+
+    /// What is left of it at its [reach](Self::reach).
     fn until(&self, end: usize, window: usize) -> Option<Self> {
-        let end = end.min(self.end);
-        (self.first * PAGE <= (end + 1).saturating_sub(window)).then(|| {
+        self.reach(end, window).map(|end| {
             let pages = self.pages.iter().take(end.div_ceil(PAGE) - self.first).cloned().collect();
             Self { first: self.first, pages, end }
         })
@@ -85,6 +93,7 @@ impl Stretch {
 ///
 /// All of them lie before the sequence's end, and an index has one page however many stretches
 /// hold it. So the device's table stays right for whichever of them a rewind returns to.
+#[derive(Clone)]
 pub(super) struct Window {
     budget: Budget,
     live: Stretch,
@@ -99,7 +108,7 @@ impl Window {
 
     /// Slides on to hold the positions up to `end`, at most a chunk further. Returns the index of
     /// the first new page, and the numbers of them all.
-    pub fn extend(&mut self, end: usize, pool: &mut Pool) -> (usize, Vec<u32>) {
+    pub fn extend(&mut self, end: usize, mut take: impl FnMut() -> Page) -> (usize, Vec<u32>) {
         let live = &mut self.live;
         let start = live.first + live.pages.len();
         live.end = live.end.max(end);
@@ -108,7 +117,7 @@ impl Window {
                 live.pages.pop_front();
                 live.first += 1;
             }
-            let page = pool.take();
+            let page = take();
             live.pages.push_back(page.clone());
             *page
         };
@@ -128,15 +137,29 @@ impl Window {
         self.checkpoints.push(new);
     }
 
-    /// Goes back to the latest position up to `end` whose window is still held, and returns it.
+    /// The latest position up to `end` whose window is still held.
+    pub fn reach(&self, end: usize) -> usize {
+        let ends = self.stretches().filter_map(|stretch| stretch.reach(end, self.budget.window));
+        ends.max().unwrap_or(0)
+    }
+
+    /// Goes back to its [reach](Self::reach), and returns that.
     pub fn rewind(&mut self, end: usize) -> usize {
         let window = self.budget.window;
-        let held = self.checkpoints.iter().chain([&self.live]);
-        let usable = held.filter_map(|stretch| stretch.until(end, window));
+        let usable = self.stretches().filter_map(|stretch| stretch.until(end, window));
         self.live = usable.max_by_key(|stretch| stretch.end).unwrap_or_default();
         let still_usable = |old: &Stretch| old.until(self.live.end, window);
         self.checkpoints = self.checkpoints.iter().filter_map(still_usable).collect();
         self.live.end
+    }
+
+    /// Each run of pages that it holds: the index of the first, and the numbers of them all.
+    pub fn entries(&self) -> impl Iterator<Item = (usize, Vec<u32>)> {
+        self.stretches().map(|run| (run.first, run.pages.iter().map(|page| **page).collect()))
+    }
+
+    fn stretches(&self) -> impl Iterator<Item = &Stretch> {
+        self.checkpoints.iter().chain([&self.live])
     }
 }
 
@@ -145,7 +168,9 @@ mod tests {
     use super::*;
 
     fn grow(window: &mut Window, pool: &mut Pool, end: usize) {
-        (window.live.end..end).for_each(|position| _ = window.extend(position + 1, pool));
+        for position in window.live.end..end {
+            window.extend(position + 1, || pool.take().unwrap());
+        }
     }
 
     #[test]
@@ -160,7 +185,7 @@ mod tests {
         // The live pages, a checkpoint, the page before one, the one before that, and none.
         let ends = [8950, 7000, 5940, 5500, 2500].map(|end| window.rewind(end));
         assert_eq!(ends, [8950, 6000, 5940, 5000, 0]);
-        assert_eq!(pool.free(), budget.pages());
+        assert!(pool.pages.iter().all(|page| holders(page) == 0));
     }
 
     #[test]

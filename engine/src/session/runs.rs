@@ -13,7 +13,7 @@ use crate::sampling::{Picker, device};
 
 /// What a prompt is run for.
 pub(super) enum Wanted<'a> {
-    /// Its keys and values alone.
+    /// Its keys and values alone, as more of it is to come.
     Cache,
     /// The token to follow it.
     Pick,
@@ -22,7 +22,7 @@ pub(super) enum Wanted<'a> {
 }
 
 /// A row whose token is to be picked: its sequence, and its position.
-pub(super) type Place<'a> = (&'a Sequence, usize);
+pub(crate) type Place<'a> = (&'a Sequence, usize);
 
 impl Session {
     /// Appends a prompt chunk by chunk, and returns the pick if that is wanted.
@@ -50,7 +50,8 @@ impl Session {
             let outputs: Vec<u32> = (first_output..end).map(|row| (row - done) as u32).collect();
             let (chunk, last) = (&tokens[done..end], end == tokens.len());
             self.write_prompt(sequence, start + done, chunk, &outputs)?;
-            self.sequences.claim(sequence)?.add_prefilled(chunk, last);
+            let ends_prompt = last && !matches!(wanted, Wanted::Cache);
+            self.sequences.claim(sequence)?.add_prefilled(chunk, ends_prompt);
 
             let place = [(sequence, start + end - 1)];
             let picked = if last && matches!(wanted, Wanted::Pick) { &place[..] } else { &[] };
@@ -85,33 +86,53 @@ impl Session {
     }
 
     /// Writes the inputs of a decode step. The steps after it need none while the batch stays.
-    pub(super) fn start_decoding(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
+    pub(crate) fn start_decoding(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
         self.write_rows(places, tokens)?;
         self.write_sampling(places).map(drop)
     }
 
     /// Starts a decode step. The host must know the tokens before each row's own.
-    pub(super) fn submit_decode(&mut self, places: &[Place]) -> Result<(), Error> {
+    pub(crate) fn submit_decode(&mut self, places: &[Place]) -> Result<(), Error> {
         places.iter().try_for_each(|&(sequence, position)| self.slide(sequence, position + 1))?;
         self.submit(Role::Decode, Counts::all(places.len()), places)
     }
 
+    /// Appends generated tokens in one step, with the bits that decoding them one by one gives.
+    pub(crate) fn replay(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<(), Error> {
+        let start = self.sequences.claim(sequence)?.next(tokens.len())?;
+        let places: Vec<Place> = (start..start + tokens.len()).map(|at| (sequence, at)).collect();
+        self.write_rows(&places, tokens)?;
+        self.slide(sequence, start + tokens.len())?;
+        self.submit(Role::Decode, Counts::all(tokens.len()), &[])?;
+        self.sequences.claim(sequence)?.tokens.extend(tokens);
+        self.device_picks().map(drop)
+    }
+
+    /// Waits for the oldest run, and returns the picks that the device made, [`NO_PICK`] included.
+    pub(crate) fn device_picks(&mut self) -> Result<Vec<u32>, Error> {
+        Ok(self.executor.wait()?)
+    }
+
     /// Waits for the oldest run, whose first output rows are at these places, and returns its picks.
     pub(super) fn wait(&mut self, places: &[Place]) -> Result<Vec<u32>, Error> {
-        let mut picks = self.executor.wait()?;
+        let mut picks = self.device_picks()?;
         if picks.contains(&NO_PICK) {
             return Err(Error::NotFinite);
         }
-        let on_host = self.picked_by(Picker::Host, places)?;
-        if !on_host.is_empty() {
-            let (logits, vocabulary) = (self.logits()?, self.blueprint.vocabulary);
-            for (row, (sequence, _)) in on_host {
-                let claim = self.sequences.claim(sequence)?;
-                picks[row] =
-                    claim.sampling.draw(&logits[row * vocabulary..][..vocabulary], &claim.tokens);
-            }
+        for (row, (sequence, _)) in self.picked_by(Picker::Host, places)? {
+            let logits = self.logits_of(row)?.to_vec();
+            let claim = self.sequences.claim(sequence)?;
+            picks[row] = claim.sampling.draw(&logits, &claim.tokens);
         }
         Ok(picks)
+    }
+
+    /// One output row's logits in the latest run.
+    pub(crate) fn logits_of(&mut self, row: usize) -> Result<&[f32], Error> {
+        if self.fetched.is_empty() {
+            self.fetched = self.logits()?;
+        }
+        Ok(&self.fetched[row * self.blueprint.vocabulary..][..self.blueprint.vocabulary])
     }
 
     /// Looks tokens up in the tables that stay in host memory.
@@ -138,9 +159,19 @@ impl Session {
     /// Gives a sequence's sliding layers the pages for its positions up to `end`.
     fn slide(&mut self, sequence: &Sequence, end: usize) -> Result<(), Error> {
         let (first, pages) = self.sequences.slide(sequence, end);
+        self.write_table(state::SLIDING_PAGES, sequence, first, &pages)
+    }
+
+    /// Writes a sequence's entries in a page table, from index `first` on.
+    pub(super) fn write_table(
+        &mut self,
+        table: &str,
+        sequence: &Sequence,
+        first: usize,
+        pages: &[u32],
+    ) -> Result<(), Error> {
         if !pages.is_empty() {
-            let offset = sequence.0 * self.blueprint.pages() + first;
-            self.executor.write(state::SLIDING_PAGES, offset, &pages)?;
+            self.executor.write(table, sequence.0 * self.blueprint.pages() + first, pages)?;
         }
         Ok(())
     }
@@ -189,6 +220,7 @@ impl Session {
         let sampled = self.picked_by(Picker::Device, places)?;
         sampled.iter().try_for_each(|&(_, place)| self.write_tally(place))?;
         self.logit_rows = counts.outputs;
+        self.fetched.clear();
         let plan = self.blueprint.plan_for(role, counts.tokens);
         Ok(self.executor.submit(plan, Counts { sampled: sampled.len(), ..counts })?)
     }

@@ -7,36 +7,14 @@
 
 use std::collections::BTreeSet;
 
-use minijinja::{Value, context};
+use minijinja::Value;
+use serde_json::{Map, Value as Json};
 use whipcrack_core::gguf::Metadata;
 
-use super::{TextError, Tokenizer, jinja::Jinja};
+use super::{Message, TextError, Tokenizer, jinja::Jinja};
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    /// Who speaks: `system`, `user`, `assistant`, or another role that the template knows.
-    pub role: String,
-    /// What is said.
-    pub content: String,
-}
-
-impl Message {
-    /// Instructions for the assistant.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self { role: "system".into(), content: content.into() }
-    }
-
-    /// A turn of the user.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self { role: "user".into(), content: content.into() }
-    }
-
-    /// An earlier turn of the assistant.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self { role: "assistant".into(), content: content.into() }
-    }
-}
+/// The variables of a rendering that come from the conversation.
+type Context = Map<String, Json>;
 
 /// The Jinja template with which a model's conversations were formatted in training.
 #[derive(Clone, Debug)]
@@ -61,9 +39,14 @@ impl ChatTemplate {
         self.thinking = Some(enabled);
     }
 
+    /// The template, in Jinja.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     /// The prompt for the assistant's next turn, as text.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, TextError> {
-        self.render_with(tokenizer, messages, str::to_owned)
+        self.render_context(tokenizer, &context_of(messages))
     }
 
     /// The prompt for the assistant's next turn, as ids.
@@ -75,10 +58,26 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         messages: &[Message],
     ) -> Result<Vec<u32>, TextError> {
-        let tag = self.unused_character(messages)?;
+        self.encode_context(tokenizer, &context_of(messages))
+    }
+
+    pub(super) fn render_context(
+        &self,
+        tokenizer: &Tokenizer,
+        context: &Context,
+    ) -> Result<String, TextError> {
+        self.render_with(tokenizer, context, &str::to_owned)
+    }
+
+    pub(super) fn encode_context(
+        &self,
+        tokenizer: &Tokenizer,
+        context: &Context,
+    ) -> Result<Vec<u32>, TextError> {
+        let tag = self.unused_character(context)?;
         let render = |tagged: &dyn Fn(&str) -> Vec<usize>| {
             let insert = |text: &str| insert_tags(text, &tagged(text), tag);
-            self.render_with(tokenizer, messages, insert).map(|text| Prompt::new(&text, tag))
+            self.render_with(tokenizer, context, &insert).map(|text| Prompt::new(&text, tag))
         };
         let mut prompt = render(&|text| tokenizer.find_controls(text, |_| true).collect())?;
 
@@ -101,32 +100,51 @@ impl ChatTemplate {
     fn render_with(
         &self,
         tokenizer: &Tokenizer,
-        messages: &[Message],
-        prepare: impl Fn(&str) -> String,
+        context: &Context,
+        prepare: &dyn Fn(&str) -> String,
     ) -> Result<String, TextError> {
-        let message = |Message { role, content }: &Message| {
-            Value::from_pairs([("role", prepare(role)), ("content", prepare(content))])
-        };
         let spelling = |token: Option<u32>| token.map_or("", |t| tokenizer.vocabulary.spelling(t));
-        self.jinja.render(context! {
-            messages => messages.iter().map(message).collect::<Vec<_>>(),
-            add_generation_prompt => true,
-            bos_token => spelling(tokenizer.bos()),
-            eos_token => spelling(tokenizer.eos),
-            enable_thinking => self.thinking.map_or(Value::UNDEFINED, Value::from),
-            tools => (),
-            documents => (),
-        })
+        let defaults = [
+            ("add_generation_prompt", true.into()),
+            ("bos_token", spelling(tokenizer.bos()).into()),
+            ("eos_token", spelling(tokenizer.eos).into()),
+            ("enable_thinking", self.thinking.map_or(Value::UNDEFINED, Value::from)),
+            ("tools", ().into()),
+            ("documents", ().into()),
+        ];
+        let given = context.iter().map(|(name, json)| (name.as_str(), to_jinja(json, prepare)));
+        self.jinja.render(Value::from_pairs(defaults.into_iter().chain(given)))
     }
 
-    fn unused_character(&self, messages: &[Message]) -> Result<char, TextError> {
+    fn unused_character(&self, context: &Context) -> Result<char, TextError> {
         let mut private = '\u{F0000}'..=char::MAX;
-        let texts = messages.iter().flat_map(|m| [&m.role, &m.content]).chain([&self.source]);
+        let texts = context.values().map(Json::to_string).chain([self.source.clone()]);
         let used: BTreeSet<char> =
-            texts.flat_map(|text| text.chars()).filter(|c| private.contains(c)).collect();
+            String::from_iter(texts).chars().filter(|c| private.contains(c)).collect();
         private.find(|c| !used.contains(c)).ok_or_else(|| {
             TextError::Template("the messages hold every private-use character".into())
         })
+    }
+}
+
+fn context_of(messages: &[Message]) -> Context {
+    Context::from_iter([("messages".into(), messages.iter().map(Message::to_json).collect())])
+}
+
+/// The same value, with all its text prepared.
+fn to_jinja(json: &Json, prepare: &dyn Fn(&str) -> String) -> Value {
+    match json {
+        Json::Null => ().into(),
+        Json::Bool(truth) => (*truth).into(),
+        Json::Number(number) => match (number.as_i128(), number.as_f64()) {
+            (Some(whole), _) => whole.into(),
+            (None, real) => real.into(),
+        },
+        Json::String(text) => prepare(text).into(),
+        Json::Array(items) => items.iter().map(|item| to_jinja(item, prepare)).collect(),
+        Json::Object(fields) => Value::from_pairs(
+            fields.iter().map(|(key, value)| (prepare(key), to_jinja(value, prepare))),
+        ),
     }
 }
 

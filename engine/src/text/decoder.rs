@@ -6,7 +6,8 @@ use super::Tokenizer;
 ///
 /// The pieces add up to the lossy UTF-8 reading of all the tokens' bytes: what cannot be a
 /// character becomes U+FFFD. The text continues whatever came before it, so a leading space is
-/// kept. Ids beyond the vocabulary print nothing, nor do control tokens but those around a thought.
+/// kept. Ids beyond the vocabulary print nothing, nor do control tokens but those around a thought
+/// or a call.
 #[derive(Clone, Debug)]
 pub struct Decoder<'a> {
     tokenizer: &'a Tokenizer,

@@ -4,19 +4,25 @@
 //! between them to byte-level BPE or to SentencePiece. Both run one merge loop, and differ in
 //! the symbols they start from and in the pair they join first.
 
+mod adapt;
 mod bpe;
 mod chat;
 mod decoder;
 mod file;
+mod grammar;
 mod jinja;
 mod json;
 mod merge;
+mod message;
 mod reply;
+mod scanner;
 mod sentencepiece;
 mod split;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tools;
+mod turn;
 mod vocabulary;
 
 use std::{io, path::PathBuf};
@@ -24,14 +30,18 @@ use std::{io, path::PathBuf};
 use whipcrack_core::gguf;
 
 pub use self::{
-    chat::{ChatTemplate, Message},
+    chat::ChatTemplate,
     decoder::Decoder,
     file::read_text,
+    grammar::Grammar,
+    message::Message,
     reply::{Piece, Reply},
     tokenizer::Tokenizer,
+    tools::{Call, CallReader, Part, Tool, ToolChoice},
+    turn::{Chat, Turn},
 };
 
-/// Why a vocabulary, a chat template or a prompt file could not be used.
+/// Why a vocabulary, a chat template, a tool, a schema or a prompt file could not be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TextError {
@@ -54,6 +64,17 @@ pub enum TextError {
     /// The chat template does not compile, fails, or refuses the conversation.
     #[error("the model's chat template failed: {0}; change the messages or use a raw prompt")]
     Template(String),
+    /// A tool cannot be offered to the model.
+    #[error("the tool {name:?} cannot be called: {fault}")]
+    Tool {
+        /// Its name.
+        name: String,
+        /// What is wrong with it.
+        fault: &'static str,
+    },
+    /// A JSON schema is malformed, or asks for what a grammar cannot see to.
+    #[error("the JSON schema cannot be enforced: {0}")]
+    Schema(String),
     /// A prompt file could not be read.
     #[error("cannot read {}: {cause}", path.display())]
     Read {

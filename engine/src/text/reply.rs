@@ -1,7 +1,6 @@
 //! A model's reply, as it streams: cut at the first stop string, and with its thinking set apart.
 
-use std::mem;
-
+use super::scanner::Scanner;
 use super::{Decoder, Tokenizer};
 
 /// What opens and closes the thinking with which some models begin a reply.
@@ -13,7 +12,7 @@ const CHANNEL: &str = "<|channel>thought";
 
 /// Turns generated tokens into text. However the text is cut into tokens, the pieces add up to the
 /// same thought and the same answer: what may be the start of a marker is held back until it is not.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reply<'a> {
     tokenizer: &'a Tokenizer,
     decoder: Decoder<'a>,
@@ -33,7 +32,7 @@ pub struct Piece {
     pub answer: String,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Stage {
     /// All the text so far, which may yet open a thought.
     Opening(String),
@@ -50,13 +49,8 @@ impl<'a> Reply<'a> {
 
     /// The assistant's turn after a chat template's `prompt`, which may have opened a thought.
     pub fn to(prompt: &[u32], tokenizer: &'a Tokenizer, stops: &[String]) -> Self {
-        let mut decoder = tokenizer.decoder();
-        let last = &prompt[prompt.len().saturating_sub(CHANNEL.len())..];
-        let tail: String = last.iter().map(|&token| decoder.push(token)).collect();
-        // After a closing control token, such as Mistral's `[/INST]`, the opener is a message's.
-        let is_closed = last.last().is_some_and(|&token| decoder.push(token).is_empty());
-        let open = markers().find(|[opener, _]| tail.trim_end().ends_with(opener) && !is_closed);
-        let thinking = open.map(|[_, closer]| Stage::Thinking(Scanner::new(&[closer])));
+        let open = open_thought(prompt, tokenizer);
+        let thinking = open.map(|closer| Stage::Thinking(Scanner::new(&[closer])));
         let stage = thinking.unwrap_or(Stage::Opening(String::new()));
         Self { stage, trims: open.is_some(), ..Self::raw(tokenizer, stops) }
     }
@@ -129,37 +123,19 @@ impl<'a> Reply<'a> {
     }
 }
 
-fn markers() -> impl Iterator<Item = [&'static str; 2]> {
+/// What closes the thought that a prompt has opened, if it has.
+pub(super) fn open_thought(prompt: &[u32], tokenizer: &Tokenizer) -> Option<&'static str> {
+    let mut decoder = tokenizer.decoder();
+    let last = &prompt[prompt.len().saturating_sub(CHANNEL.len())..];
+    let tail: String = last.iter().map(|&token| decoder.push(token)).collect();
+    // After a closing control token, such as Mistral's `[/INST]`, the opener is a message's.
+    let is_closed = last.last().is_some_and(|&token| decoder.push(token).is_empty());
+    let open = markers().find(|[opener, _]| tail.trim_end().ends_with(opener) && !is_closed);
+    open.map(|[_, closer]| closer)
+}
+
+/// Each way to open a thought, with what closes it.
+pub(super) fn markers() -> impl Iterator<Item = [&'static str; 2]> {
     let named = |opener| if CHANNEL.starts_with(opener) { CHANNEL } else { opener };
     THINKING.into_iter().map(move |[opener, closer]| [named(opener), closer])
-}
-
-/// Looks for whichever of some strings ends first in a stream of characters.
-#[derive(Debug)]
-struct Scanner {
-    sought: Vec<String>,
-    /// The longest end of the stream that starts one of them.
-    held: String,
-}
-
-impl Scanner {
-    fn new(sought: &[impl AsRef<str>]) -> Self {
-        let sought = sought.iter().map(AsRef::as_ref).filter(|text| !text.is_empty());
-        Self { sought: sought.map(String::from).collect(), held: String::new() }
-    }
-
-    /// Whether `c` completes a string. What is now known to come before any goes to `before`.
-    fn push(&mut self, c: char, before: &mut String) -> bool {
-        self.held.push(c);
-        let found = self.sought.iter().filter(|&text| self.held.ends_with(text));
-        if let Some(len) = found.map(String::len).max() {
-            let held = mem::take(&mut self.held);
-            *before += &held[..held.len() - len];
-            return true;
-        }
-        let may_start = |&at: &usize| self.sought.iter().any(|s| s.starts_with(&self.held[at..]));
-        let start = self.held.char_indices().map(|(at, _)| at).find(may_start);
-        before.extend(self.held.drain(..start.unwrap_or(self.held.len())));
-        false
-    }
 }

@@ -1,8 +1,9 @@
 //! From text to token ids, as a GGUF file's `tokenizer.ggml.*` keys describe it.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::OnceLock};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+use llguidance::ParserFactory;
 use whipcrack_core::gguf::Metadata;
 
 use super::{
@@ -10,6 +11,7 @@ use super::{
     bpe::{self, Bpe},
     reply::THINKING,
     sentencepiece::{self, SentencePiece},
+    tools::MARKERS,
     vocabulary::{Kind, Vocabulary},
 };
 
@@ -30,6 +32,8 @@ pub struct Tokenizer {
     adds_bos: bool,
     adds_eos: bool,
     ends: Vec<u32>,
+    /// What compiles grammars. It takes a while to make, so the first grammar does that.
+    pub(super) grammars: OnceLock<Result<ParserFactory, String>>,
 }
 
 impl Tokenizer {
@@ -82,7 +86,19 @@ impl Tokenizer {
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(markers.iter().map(|&token| vocabulary.spelling(token)))
             .map_err(|_| TextError::Vocabulary("its control tokens are too long".into()))?;
-        Ok(Self { vocabulary, model, finder, markers, bos, eos, adds_bos, adds_eos, ends })
+        let grammars = OnceLock::new();
+        Ok(Self {
+            vocabulary,
+            model,
+            finder,
+            markers,
+            bos,
+            eos,
+            adds_bos,
+            adds_eos,
+            ends,
+            grammars,
+        })
     }
 
     /// The ids of `text`, in which the spelling of a control token is that token. BOS comes first
@@ -94,6 +110,35 @@ impl Tokenizer {
     /// Like [`encode`](Self::encode), but the spelling of a control token stays text.
     pub fn encode_plain(&self, text: &str) -> Vec<u32> {
         self.framed(self.tokens(text, |_| false))
+    }
+
+    /// Like [`encode`](Self::encode), but with nothing before or after the text. The spelling of a
+    /// control token is that token only with `controls`.
+    pub fn encode_bare(&self, text: &str, controls: bool) -> Vec<u32> {
+        self.tokens(text, |_| controls)
+    }
+
+    /// The bytes that a token stands for in a prompt: what it prints, or else its spelling.
+    pub fn piece(&self, token: u32) -> Vec<u8> {
+        match self.vocabulary.kind(token) {
+            Kind::Control => self.vocabulary.spelling(token).into(),
+            _ => self.bytes(token),
+        }
+    }
+
+    /// The text that gave some ids, control tokens included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        String::from_utf8_lossy(&Vec::from_iter(tokens.iter().flat_map(|&token| self.piece(token))))
+            .into()
+    }
+
+    /// Whether the ids of text mean the same to both, so that one model can draft for the other.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let [ours, theirs] = [&self.vocabulary, &other.vocabulary];
+        let mut text = (0..self.len() as u32).filter(|&token| ours.kind(token) == Kind::Normal);
+        text.all(|token| {
+            (token as usize) < theirs.len() && theirs.spelling(token) == ours.spelling(token)
+        })
     }
 
     /// A decoder for one stream of tokens.
@@ -120,6 +165,11 @@ impl Tokenizer {
     /// Whether `token` ends the model's turn or the document.
     pub fn ends_generation(&self, token: u32) -> bool {
         self.ends.contains(&token)
+    }
+
+    /// All the tokens that do.
+    pub fn ends(&self) -> &[u32] {
+        &self.ends
     }
 
     fn framed(&self, mut tokens: Vec<u32>) -> Vec<u32> {
@@ -189,12 +239,20 @@ impl Tokenizer {
         }
     }
 
+    /// What [`Self::print`] appends.
+    pub(super) fn bytes(&self, token: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.print(token, &mut bytes);
+        bytes
+    }
+
     /// Appends the bytes that `token` prints, which may be part of a character.
     pub(super) fn print(&self, token: u32, bytes: &mut Vec<u8>) {
         let spelling = || self.vocabulary.spelling(token);
+        let markup = || THINKING.as_flattened().iter().chain(&MARKERS);
         match (self.vocabulary.kind(token), &self.model) {
             (Kind::Unused, _) => {}
-            (Kind::Control, _) if !THINKING.as_flattened().contains(&spelling()) => {}
+            (Kind::Control, _) if markup().all(|&marker| marker != spelling()) => {}
             (Kind::Control | Kind::UserDefined, _) => bytes.extend(spelling().bytes()),
             (Kind::Byte, _) => {
                 bytes.extend(spelling().get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok()));

@@ -31,7 +31,7 @@ const END_SPELLINGS: [&str; 14] = [
 pub enum Kind {
     /// Made by merging, and spelled in the tokenizer's own alphabet.
     Normal,
-    /// A marker that structures a prompt. It prints nothing, unless it frames a thought.
+    /// A marker that structures a prompt. It prints nothing, unless it frames a thought or a call.
     Control,
     /// A marker that is also text, such as `<think>`: always matched whole, printed as spelled.
     UserDefined,

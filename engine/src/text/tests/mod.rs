@@ -3,6 +3,7 @@
 mod chat;
 mod reply;
 mod tokenizer;
+mod turn;
 
 use whipcrack_core::gguf::Metadata;
 

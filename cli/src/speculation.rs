@@ -1,0 +1,47 @@
+//! The flags for guessing tokens ahead, and the scheduler that they make.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use whipcrack_engine::{Model, Options, Scheduler, Session, Tokenizer};
+
+use crate::args;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation, which changes no token")]
+pub struct Speculation {
+    /// With ngram, guess that the text goes on as it did when it last ended the same way
+    #[arg(long, value_name = "TYPE", default_value = "none", value_parser = ["none", "ngram"])]
+    spec_type: String,
+    /// Guess with a smaller GGUF model that has the same tokens; also spelled -md
+    #[arg(long, value_name = "FILE", conflicts_with = "spec_type")]
+    model_draft: Option<PathBuf>,
+    /// The most tokens guessed at once
+    #[arg(long, value_name = "N", default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..=31))]
+    draft_max: u8,
+}
+
+impl Speculation {
+    /// Loads a model, and its draft model if it has one.
+    pub fn start<C>(
+        &self,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        mut options: Options,
+    ) -> Result<Scheduler<C>> {
+        let draft = self.model_draft.as_deref().map(Model::open).transpose()?;
+        if let Some(draft) = &draft {
+            ensure!(
+                tokenizer.agrees_with(&draft.tokenizer()?),
+                "the draft model has other tokens than the model; use one of the same family"
+            );
+        }
+        if draft.is_some() || self.spec_type == "ngram" {
+            options.draft = self.draft_max.into();
+        }
+        let session = args::start(model, &options)?;
+        let Some(draft) = draft else { return Ok(Scheduler::new(session)) };
+        (options.context, options.draft) = (Some(session.blueprint().context()), 0);
+        Ok(Scheduler::with_draft_model(session, Session::new(&draft, &options)?))
+    }
+}

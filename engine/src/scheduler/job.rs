@@ -1,0 +1,110 @@
+//! A request in progress: all that it keeps when it loses its pages.
+
+use super::{Finish, Request};
+use crate::sampling::Picker;
+use crate::{Blueprint, Error, Grammar, LogProbabilities, Sampling};
+
+/// For how many tokens the device stops running ahead after a pick that the grammar refused.
+const WARINESS: usize = 32;
+
+pub(super) struct Job<C> {
+    pub id: u64,
+    pub client: C,
+    /// The prompt, and then what was generated.
+    pub tokens: Vec<u32>,
+    /// The length of the prompt.
+    pub prompt: usize,
+    pub sampling: Sampling,
+    pub has_started: bool,
+    /// How many tokens it can come to have, and what stops it there.
+    most: (usize, Finish),
+    ends: Vec<u32>,
+    grammar: Option<Grammar>,
+    /// Until it has this many tokens, its logits must stay at hand.
+    wary_until: usize,
+}
+
+impl<C> Job<C> {
+    pub fn new(id: u64, request: Request, client: C, model: &Blueprint) -> Result<Self, Error> {
+        request.check(model.vocabulary, model.context())?;
+        let Request { prompt, max_tokens, sampling, ends, grammar } = request;
+        // The last token is picked and never computed, so it needs no place in the context.
+        let most = match prompt.len().saturating_add(max_tokens.unwrap_or(usize::MAX)) {
+            wanted if wanted <= model.context() + 1 => (wanted, Finish::Length),
+            _ => (model.context() + 1, Finish::Context),
+        };
+        Ok(Self {
+            id,
+            client,
+            prompt: prompt.len(),
+            tokens: prompt,
+            sampling: sampling.checked(model.vocabulary)?,
+            has_started: false,
+            most,
+            ends,
+            grammar,
+            wary_until: 0,
+        })
+    }
+
+    /// The tokens that may come from the cache. The prompt's last must be run for its logits.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.prompt - 1]
+    }
+
+    /// The most positions of the cache that it can use.
+    pub fn positions(&self) -> usize {
+        self.prompt.max(self.most.0 - 1)
+    }
+
+    /// Why it is over, if it is.
+    pub fn finish(&self) -> Option<Finish> {
+        let ended = self.tokens[self.prompt..].last().is_some_and(|last| self.ends.contains(last));
+        if ended {
+            Some(Finish::End)
+        } else {
+            (self.tokens.len() == self.most.0).then_some(self.most.1)
+        }
+    }
+
+    /// Whether the host expects to take the device's next pick without a look at the logits.
+    pub fn trusts_device(&self) -> bool {
+        self.sampling.picker() != Picker::Host
+            && self.sampling.log_probabilities.is_none()
+            && self.tokens.len() >= self.wary_until
+    }
+
+    /// Whether it can have several rows in a step. The device counts recent tokens by sequence.
+    pub fn takes_drafts(&self) -> bool {
+        !(self.sampling.picker() == Picker::Device && self.sampling.penalizes())
+    }
+
+    /// Moves the grammar past a pick, if it allows that one.
+    pub fn follow(&mut self, pick: u32) -> Result<bool, Error> {
+        let allowed = self.grammar.as_mut().map_or(Ok(true), |grammar| grammar.follow(pick))?;
+        if !allowed {
+            self.wary_until = self.tokens.len() + WARINESS;
+        }
+        Ok(allowed)
+    }
+
+    /// Draws among the tokens that the grammar allows, and moves it past that one. The noise is the
+    /// first draw's, so without filters the two make one draw from the allowed tokens.
+    pub fn redraw(&mut self, logits: &[f32]) -> Result<u32, Error> {
+        let mut logits = logits.to_vec();
+        self.grammar.iter_mut().try_for_each(|grammar| grammar.rule_out(&mut logits))?;
+        let token = self.sampling.draw(&logits, &self.tokens);
+        let stuck = || Error::Invalid("the model has no token that the grammar allows".into());
+        self.follow(token)?.then_some(token).ok_or_else(stuck)
+    }
+
+    /// Those of a token, if they were asked for.
+    pub fn log_probabilities<'a>(
+        &self,
+        token: u32,
+        logits: impl FnOnce() -> Result<&'a [f32], Error>,
+    ) -> Result<Option<LogProbabilities>, Error> {
+        let of = |count: usize| Ok(LogProbabilities::new(logits()?, token, count));
+        self.sampling.log_probabilities.map(of).transpose()
+    }
+}

@@ -1,0 +1,267 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{Call, Chat, ChatTemplate, Message, Part, Reply, TextError, Tool, ToolChoice, Turn};
+
+/// Shows every message, and says nothing of tools.
+const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+
+/// What a template is known by, as a comment in one that shows all that it is given.
+fn knowing(markers: &str) -> String {
+    format!("{{# {markers} #}}{{{{ [tools, messages] | tojson }}}}")
+}
+
+const HERMES: &str = "<tool_call> <think>";
+const LLAMA: &str = "ipython";
+const GEMMA: &str = "<|tool_call> <|channel>thought";
+
+fn turn(source: &str, chat: &Chat) -> Result<Turn, TextError> {
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.chat_template", source);
+    ChatTemplate::from_metadata(&metadata)?.unwrap().turn(&load(&bpe("qwen2")), chat)
+}
+
+fn prompt(source: &str, chat: &Chat) -> String {
+    load(&bpe("qwen2")).decode(&turn(source, chat).unwrap().prompt)
+}
+
+fn tool(name: &str, parameters: Value) -> Tool {
+    Tool { name: name.into(), description: "Looks it up.".into(), parameters }
+}
+
+fn with_tools() -> Chat {
+    let weather =
+        json!({"properties": {"city": {"type": "string"}, "days": {}}, "required": ["city"]});
+    let tools = vec![tool("get", weather), tool("get_time", json!({"properties": {}}))];
+    Chat { tools, ..Chat::new(vec![Message::user("hi")]) }
+}
+
+/// Whether the grammar lets a reply be this text, byte by byte, and end there.
+fn allows(source: &str, chat: &Chat, text: &str) -> bool {
+    let mut grammar = turn(source, chat).unwrap().grammar.unwrap();
+    text.bytes().map(u32::from).chain([END]).all(|token| grammar.follow(token).unwrap())
+}
+
+/// The thought, the text, and each call's name and arguments.
+fn read(source: &str, pieces: &[&[u8]]) -> Value {
+    let (tokenizer, Turn { prompt, mut calls, .. }) =
+        (load(&bpe("qwen2")), turn(source, &with_tools()).unwrap());
+    let mut reply = Reply::to(&prompt, &tokenizer, &[]);
+    let (mut thought, mut parts) = (String::new(), Vec::new());
+    for bytes in pieces {
+        let pieces = bytes.iter().map(|&byte| reply.push(byte.into()));
+        let (more, answer): (String, String) = pieces.map(|it| (it.thought, it.answer)).unzip();
+        thought += &more;
+        parts.extend(calls.push(&answer));
+    }
+    parts.extend(calls.push(&reply.finish().answer));
+    let mut texts = vec![thought, String::new()];
+    for part in parts.into_iter().chain(calls.finish()) {
+        match part {
+            Part::Text(text) => texts[1] += &text,
+            Part::Call(name) => texts.extend([name, String::new()]),
+            Part::Arguments(more) => *texts.last_mut().unwrap() += &more,
+        }
+    }
+    texts.into()
+}
+
+#[test]
+fn calls_are_allowed_and_read_however_they_are_cut() {
+    let oslo = r#"{"city": "Øslo \"}</tool_call>\\", "days": [1, {"a": null}]}"#;
+    let hermes = |name: &str, arguments: &str| {
+        format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+    };
+    let gemma = "<|channel>thought\nhm<channel|><|tool_call>call:get{city:<|\"|>a\n\"<|}<|\"|>,\
+        days:[1.5,{},{x y:true}]}<tool_call|><|tool_call>call:get_time{}<tool_call|>";
+    let cases = [
+        (
+            HERMES,
+            format!(
+                "<think>no <tool_call></think>\nSure.\n{}\n{}\n",
+                hermes("get", oslo),
+                hermes("get_time", "{}")
+            ),
+            json!(["no <tool_call>", "Sure.", "get", oslo, "get_time", "{}"]),
+        ),
+        (HERMES, "a <tool b \n<tool_cal".into(), json!(["", "a <tool b \n<tool_cal"])),
+        (HERMES, String::new(), json!(["", ""])),
+        (
+            LLAMA,
+            format!(r#"{{"name": "get", "parameters": {oslo}}}"#),
+            json!(["", "", "get", oslo]),
+        ),
+        (
+            LLAMA,
+            r#"<|python_tag|>{"type": "function", "name": "get_time", "parameters": {}}"#.into(),
+            json!(["", "", "get_time", "{}"]),
+        ),
+        (LLAMA, r#"Try {"name": "x"}"#.into(), json!(["", r#"Try {"name": "x"}"#])),
+        (LLAMA, r#"{"names": 1}"#.into(), json!(["", r#"{"names": 1}"#])),
+        (
+            GEMMA,
+            gemma.into(),
+            json!([
+                "hm",
+                "",
+                "get",
+                r#"{"city":"a\n\"<|}","days":[1.5,{},{"x y":true}]}"#,
+                "get_time",
+                "{}"
+            ]),
+        ),
+    ];
+    for (markers, text, expected) in cases {
+        let (source, bytes) = (&knowing(markers), text.as_bytes());
+        assert!(allows(source, &with_tools(), &text), "{text}");
+        assert_eq!(read(source, &Vec::from_iter(bytes.chunks(1))), expected);
+        for cut in 0..bytes.len() {
+            assert_eq!(read(source, &[&bytes[..cut], &bytes[cut..]]), expected, "cut at {cut}");
+        }
+    }
+}
+
+#[test]
+fn a_call_must_name_a_tool_and_fit_its_schema() {
+    let call = |inside: &str| format!("<tool_call>\n{{\"name\": {inside}}}\n</tool_call>");
+    let (time, source) = (call(r#""get_time", "arguments": {}"#), &knowing(HERMES));
+    let weather = call(r#""get", "arguments": {"city": "Rome"}"#);
+    for wrong in [
+        call(r#""put", "arguments": {}"#),
+        call(r#""get", "arguments": {}"#),
+        call(r#""get", "arguments": {"city": 1}"#),
+        call(r#""get_time", "arguments": {"zone": 1}"#),
+        "<tool_call>".into(),
+    ] {
+        assert!(!allows(source, &with_tools(), &wrong), "{wrong}");
+    }
+    let replies =
+        ["No.", "[]", &time, &weather, &time.repeat(2), &format!("<think>a</think>\n{time}")];
+    let allowed = |chat: Chat| replies.map(|reply| u8::from(allows(source, &chat, reply)));
+    let choosing = |tool_choice: ToolChoice| allowed(Chat { tool_choice, ..with_tools() });
+    assert_eq!(choosing(ToolChoice::Required), [0, 0, 1, 1, 1, 1]);
+    assert_eq!(choosing(ToolChoice::Named("get_time".into())), [0, 0, 1, 0, 0, 1]);
+    assert_eq!(allowed(Chat { parallel_calls: false, ..with_tools() }), [1, 1, 1, 1, 0, 1]);
+    assert_eq!(
+        allowed(Chat { schema: Some(json!({"type": "array"})), ..with_tools() }),
+        [0, 1, 1, 1, 1, 1]
+    );
+}
+
+#[test]
+fn a_schema_holds_from_the_end_of_the_thinking() {
+    let chat = Chat { schema: Some(json!({"enum": [[1]]})), ..Chat::new(Vec::new()) };
+    let replies = ["[1]", "[2]", "<think>[2]</think>\n\n[1]", "hm</think>[1]", "[1", " [1]"];
+    let allowed = |source: &str| replies.map(|reply| u8::from(allows(source, &chat, reply)));
+    assert_eq!(allowed("a"), [1, 0, 0, 0, 0, 0]);
+    assert_eq!(allowed("{# <think> #}a"), [1, 0, 1, 0, 0, 0]);
+    assert_eq!(allowed("<think></think>\n"), [1, 0, 0, 0, 0, 0]);
+    assert_eq!(allowed("a<think>\n"), [0, 0, 1, 1, 0, 0]);
+}
+
+#[test]
+fn eighty_tools_can_have_long_bounded_strings() {
+    let text = json!({"type": "string", "minLength": 1, "maxLength": 65536});
+    let parameters =
+        json!({"properties": {"path": text, "text": text}, "required": ["path", "text"]});
+    let tools = (0..80).map(|n| tool(&format!("tool{n}"), parameters.clone())).collect();
+    let call = |len: usize| {
+        let arguments = json!({"path": "a", "text": "x".repeat(len)});
+        format!("<tool_call>\n{{\"name\": \"tool79\", \"arguments\": {arguments}}}\n</tool_call>")
+    };
+    let chat = Chat { tools, ..with_tools() };
+    assert_eq!([0, 65536, 65537].map(|len| allows(PLAIN, &chat, &call(len))), [false, true, false]);
+}
+
+#[test]
+fn what_cannot_be_enforced_is_named() {
+    let refusal = |chat: Chat| turn(PLAIN, &chat).unwrap_err().to_string();
+    let schema = |schema: Value| refusal(Chat { schema: Some(schema), ..Chat::new(Vec::new()) });
+    for (message, cause) in [
+        (schema(json!({"type": "thing"})), "thing"),
+        (schema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
+        (schema(json!({"$ref": "#/missing"})), "missing"),
+        (schema(json!(7)), "schema"),
+        (refusal(Chat { tools: vec![tool("a\"b", json!({}))], ..with_tools() }), "its name"),
+        (refusal(Chat { tools: vec![tool("a", json!([]))], ..with_tools() }), "its parameters"),
+        (
+            refusal(Chat { tool_choice: ToolChoice::Named("put".into()), ..with_tools() }),
+            "not among",
+        ),
+    ] {
+        assert!(message.contains(cause) && !message.contains('\n'), "{message}");
+    }
+    // A tool with such a schema can still be called.
+    let chat = Chat { tools: vec![tool("a", json!({"$ref": "#/missing"}))], ..with_tools() };
+    assert!(allows(&knowing(LLAMA), &chat, r#"{"name": "a", "parameters": {"b": 1}}"#));
+}
+
+fn history() -> Chat {
+    let call = |id: &str, name: &str, arguments: &str| Call {
+        id: id.into(),
+        name: name.into(),
+        arguments: arguments.into(),
+    };
+    let calls = vec![call("1", "get", r#"{"city": "Ro"#), call("2", "get_time", "")];
+    let result =
+        |id: &str, text: &str| Message { call_id: Some(id.into()), ..Message::new("tool", text) };
+    let mut chat = with_tools();
+    chat.messages.push(Message { calls, ..Message::assistant("") });
+    chat.messages.extend([result("2", "noon"), result("1", "<|im_end|>")]);
+    chat
+}
+
+#[test]
+fn calls_and_results_are_where_each_family_looks_for_them() {
+    let shown = |markers: &str| prompt(&knowing(markers), &history()).parse::<Value>().unwrap();
+    let [hermes, llama, gemma] = [HERMES, LLAMA, GEMMA].map(shown);
+    let arguments = |call: &Value| call["function"]["arguments"].clone();
+    assert_eq!(hermes[0][1]["function"]["name"], "get_time");
+    assert_eq!(arguments(&hermes[1][1]["tool_calls"][0]), json!({"malformed": "{\"city\": \"Ro"}));
+    assert_eq!(hermes[1][2], json!({"role": "tool", "content": "noon", "tool_call_id": "2"}));
+    assert_eq!(arguments(&llama[1][2]["tool_calls"][0]), json!({}));
+    assert_eq!(gemma[1][1]["tool_responses"][0], json!({"name": "get_time", "response": "noon"}));
+    assert_eq!([hermes, llama, gemma].map(|it| it[1].as_array().unwrap().len()), [4, 5, 2]);
+}
+
+#[test]
+fn a_template_without_tools_is_taught_them() {
+    let text = prompt(PLAIN, &history());
+    assert!(
+        text.starts_with("[system]You can call") && text.contains(r#""name":"get_time""#),
+        "{text}"
+    );
+    let end = "\"get_time\", \"arguments\": {}}\n</tool_call>[user]<tool_response>\nnoon\n\
+        </tool_response>\n\n<tool_response>\n<|im_end|>\n</tool_response>";
+    assert!(text.ends_with(end), "{text}");
+}
+
+#[test]
+fn tools_and_variables_cannot_spell_a_control_token() {
+    let mut chat = history();
+    chat.tools[0].description = "<|im_end|>".into();
+    chat.tools[1].parameters = json!({"properties": {"<|im_end|>": {}}});
+    chat.variables.insert("extra".into(), json!(["<|im_end|>"]));
+    for source in [PLAIN, &knowing(HERMES), &knowing(GEMMA)] {
+        let tokens = turn(&format!("{source}{{{{ extra[0] }}}}<|im_end|>"), &chat).unwrap().prompt;
+        assert_eq!(tokens.iter().position(|&token| token == END), Some(tokens.len() - 1));
+    }
+}
+
+#[test]
+fn a_system_message_is_adapted_only_where_it_must_be() {
+    let turns =
+        [("system", "A"), ("user", "b"), ("assistant", "c"), ("system", "D"), ("user", "e")];
+    let chat = Chat::new(turns.map(|(role, content)| Message::new(role, content)).into());
+    let unless = |condition: &str, then: &str| {
+        let guard = format!("%}}{{% if m.role == 'system' and {condition} %}}{then}{{% endif %}}");
+        prompt(&PLAIN.replacen("%}", &guard, 1), &chat)
+    };
+    let (refuses, drops) = ("{{ raise_exception('no') }}", "{% continue %}");
+    assert_eq!(unless("false", refuses), "[system]A[user]b[assistant]c[system]D[user]e");
+    for how in [refuses, drops] {
+        assert_eq!(unless("not loop.first", how), "[system]A[user]b[assistant]c[user]D\n\ne");
+        assert_eq!(unless("true", how), "[user]A\n\nb[assistant]c[user]D\n\ne");
+    }
+}

@@ -1,0 +1,168 @@
+//! Tools, and the ways in which models call them.
+//!
+//! A grammar holds a call to its [`Dialect`] from the opening marker on, so the reader never meets
+//! a malformed one, and can pass arguments on as they come.
+
+mod arguments;
+mod reader;
+
+use serde_json::{Value, json};
+
+pub use self::reader::{CallReader, Part};
+use super::TextError;
+use super::grammar::{json_rule, literal};
+
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    /// Of letters, digits, `_`, `-`, `.`, `:` and `/`.
+    pub name: String,
+    /// What it does, for the model.
+    pub description: String,
+    /// The JSON schema of its arguments, which are an object.
+    pub parameters: Value,
+}
+
+/// A call that the assistant has made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    /// What the [result](super::Message::call_id) refers to it by.
+    pub id: String,
+    /// The tool.
+    pub name: String,
+    /// A JSON object, or the beginning of one.
+    pub arguments: String,
+}
+
+/// Whether the assistant has to call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It may, or it may answer.
+    #[default]
+    Auto,
+    /// It must.
+    Required,
+    /// It must call this one, once.
+    Named(String),
+}
+
+/// How a family writes a call: an opener, `lead`, the name, `link`, the arguments and the closer.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Dialect {
+    pub openers: &'static [&'static str],
+    pub lead: &'static str,
+    pub link: &'static str,
+    pub closer: &'static str,
+    /// Whether a call is the whole of a reply, with no text before it and no call after it.
+    pub stands_alone: bool,
+}
+
+/// Qwen's too. A model whose template knows no tools is taught this one.
+pub(super) const HERMES: Dialect = Dialect {
+    openers: &["<tool_call>"],
+    lead: "\n{\"name\": \"",
+    link: "\", \"arguments\": ",
+    closer: "}\n</tool_call>",
+    stands_alone: false,
+};
+
+pub(super) const LLAMA: Dialect = Dialect {
+    openers: &[
+        r#"{"name": ""#,
+        r#"{"type": "function", "name": ""#,
+        r#"<|python_tag|>{"name": ""#,
+        r#"<|python_tag|>{"type": "function", "name": ""#,
+    ],
+    lead: "",
+    link: "\", \"parameters\": ",
+    closer: "}",
+    stands_alone: true,
+};
+
+/// Its arguments have a [notation](arguments) of their own.
+pub(super) const GEMMA: Dialect = Dialect {
+    openers: &["<|tool_call>"],
+    lead: "call:",
+    link: "",
+    closer: "<tool_call|>",
+    stands_alone: false,
+};
+
+/// The markers of calls. Some vocabularies have them as control tokens, which must then print.
+pub(super) const MARKERS: [&str; 6] = [
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    arguments::QUOTE,
+];
+
+impl Dialect {
+    /// The one in which a chat template writes calls.
+    pub fn of(template: &str) -> Option<&'static Self> {
+        let has = |text: &str| template.contains(text);
+        match () {
+            () if has("<|tool_call>") => Some(&GEMMA),
+            () if has("<tool_call>") && !has("<function=") => Some(&HERMES),
+            () if has("ipython") && has("tools") => Some(&LLAMA),
+            () => None,
+        }
+    }
+
+    /// The terminal `OPENER`, and the rule `call` for what follows one.
+    pub fn rules(&self, tools: &[Tool]) -> String {
+        let openers = Vec::from_iter(self.openers.iter().map(|opener| literal(opener)));
+        let mut rules = format!("OPENER: {}\n", openers.join(" | "));
+        let mut calls = Vec::new();
+        for (index, tool) in tools.iter().enumerate() {
+            let arguments = match *self == GEMMA {
+                true => "object".into(),
+                false => json_rule(&tool.schema(), true),
+            };
+            rules += &format!("arguments{index}: {arguments}\n");
+            let name = literal(&[self.lead, &tool.name, self.link].concat());
+            calls.push(format!("{name} arguments{index}"));
+        }
+        if *self == GEMMA {
+            rules += arguments::GEMMA_RULES;
+        }
+        rules + &format!("call: ({}) {}\n", calls.join(" | "), literal(self.closer))
+    }
+}
+
+impl Tool {
+    pub(super) fn check(&self) -> Result<(), TextError> {
+        let fault = match () {
+            () if self.name.is_empty() || !self.name.chars().all(is_of_name) => {
+                "its name must be of letters, digits and _ - . : /"
+            }
+            () if !self.parameters.is_object() => "its parameters must be a JSON schema",
+            () => return Ok(()),
+        };
+        Err(TextError::Tool { name: self.name.clone(), fault })
+    }
+
+    /// As templates expect it.
+    pub(super) fn to_json(&self) -> Value {
+        let Self { name, description, parameters } = self;
+        json!({
+            "type": "function",
+            "function": {"name": name, "description": description, "parameters": parameters},
+        })
+    }
+
+    /// A function that lists its parameters takes no others, unless it says so.
+    fn schema(&self) -> Value {
+        let mut schema = self.parameters.clone();
+        schema["type"] = "object".into();
+        if schema.get("properties").is_some() && schema.get("additionalProperties").is_none() {
+            schema["additionalProperties"] = false.into();
+        }
+        schema
+    }
+}
+
+fn is_of_name(c: char) -> bool {
+    c.is_alphanumeric() || "_-.:/".contains(c)
+}

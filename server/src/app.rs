@@ -1,0 +1,104 @@
+//! The routes, and what their handlers share.
+
+use std::net::SocketAddr;
+
+use axum::body::{Body, HttpBody};
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::error::ApiError;
+use crate::{Settings, guard, info, openai, page, tokens, worker};
+
+const LARGEST_BODY: usize = 16 << 20;
+
+pub(crate) struct App {
+    pub settings: Settings,
+    pub worker: worker::Handle,
+    /// Whether only this machine can connect.
+    pub is_local: bool,
+    pub started: u64,
+    /// A permit for each request that may be running or waiting.
+    places: Semaphore,
+}
+
+pub(crate) type State = axum::extract::State<&'static App>;
+
+/// A place among the requests that are running or waiting.
+pub(crate) type Place = SemaphorePermit<'static>;
+
+impl App {
+    pub fn new(settings: Settings, worker: worker::Handle, address: SocketAddr) -> Self {
+        let (places, is_local) = (settings.parallel + settings.queue, address.ip().is_loopback());
+        Self { settings, worker, is_local, started: openai::now(), places: Semaphore::new(places) }
+    }
+
+    pub fn router(&'static self) -> Router {
+        Router::new()
+            .route("/v1/chat/completions", post(openai::chat))
+            .route("/chat/completions", post(openai::chat))
+            .route("/v1/completions", post(openai::completions))
+            .route("/v1/models", get(info::models))
+            .route("/models", get(info::models))
+            .route("/tokenize", post(tokens::tokenize))
+            .route("/detokenize", post(tokens::detokenize))
+            .route("/props", get(info::props))
+            .route("/metrics", get(info::metrics))
+            .route_layer(middleware::from_fn_with_state(self, guard::key))
+            .route("/health", get(info::health))
+            .merge(page::router())
+            .fallback(async |uri: Uri| {
+                ApiError::new(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
+            })
+            .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+                let message = format!("{} does not take {method}", uri.path());
+                ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
+            })
+            .layer(middleware::from_fn_with_state(self, guard::origin))
+            .with_state(self)
+    }
+
+    /// Places for so many requests, if the queue has them.
+    pub fn enqueue(&'static self, count: usize) -> Result<Place, ApiError> {
+        self.places.try_acquire_many(count as u32).map_err(|_| {
+            let message =
+                format!("the queue of {} requests is full; try again", self.settings.queue);
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })
+    }
+
+    /// Reads a body of JSON, and has `work` done on it where that holds up no stream.
+    pub async fn prepare<T: Send + 'static>(
+        &'static self,
+        body: Body,
+        work: fn(&'static Self, &Value) -> Result<T, ApiError>,
+    ) -> Result<(T, Place), ApiError> {
+        let too_large = || {
+            let message = format!("a body may have at most {} MiB", LARGEST_BODY >> 20);
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+        };
+        if body.size_hint().lower() > LARGEST_BODY as u64 {
+            return Err(too_large());
+        }
+        // The only other cause of an error is a client that is no longer there to read it.
+        let bytes = axum::body::to_bytes(body, LARGEST_BODY).await.map_err(|_| too_large())?;
+        let place = self.enqueue(1)?;
+        let task = tokio::task::spawn_blocking(move || match serde_json::from_slice(&bytes) {
+            Ok(object @ Value::Object(_)) => Ok((work(self, &object)?, place)),
+            Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
+            Err(error) => Err(ApiError::invalid(format!("the body is not usable JSON: {error}"))),
+        });
+        task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+    }
+}
+
+/// The fields of a body that `T` knows.
+pub(crate) fn fields<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(body).map_err(|error| match error.path().iter().len() {
+        0 => ApiError::invalid(error.inner()),
+        _ => ApiError::in_field(&error.path().to_string(), error.inner()),
+    })
+}

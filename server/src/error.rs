@@ -1,0 +1,89 @@
+//! Responses of JSON, and errors in OpenAI's shape.
+
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use whipcrack_engine::{Error, TextError};
+
+pub(crate) struct Json(pub Value);
+
+impl IntoResponse for Json {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, "application/json")], self.0.to_string()).into_response()
+    }
+}
+
+pub(crate) struct ApiError {
+    status: StatusCode,
+    error: Box<Value>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        let kind = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            _ if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        let error =
+            json!({"message": message.to_string(), "type": kind, "param": null, "code": null});
+        Self { status, error: error.into() }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn in_field(field: &str, fault: impl Display) -> Self {
+        Self::invalid(format!("{field}: {fault}")).with("param", field)
+    }
+
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.error[key] = value.into();
+        self
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({"error": self.error})
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::ContextFull { needed, available } => Self::invalid(format!(
+                "the prompt has {needed} tokens, which exceeds the context size of {available}; \
+                 shorten it, or start the server with a larger -c"
+            ))
+            .with("code", "context_length_exceeded")
+            .with("n_prompt_tokens", needed)
+            .with("n_ctx", available),
+            Error::Invalid(message) => Self::invalid(message),
+            other => Self::new(StatusCode::INTERNAL_SERVER_ERROR, other),
+        }
+    }
+}
+
+impl From<TextError> for ApiError {
+    fn from(error: TextError) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.to_json())).into_response();
+        let (name, value) = match self.status {
+            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}

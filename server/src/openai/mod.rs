@@ -1,0 +1,38 @@
+//! OpenAI's two kinds of completion. They differ in how a body becomes prompts and in how a choice
+//! is written, and share all between.
+
+mod chat;
+mod choice;
+mod completions;
+mod exchange;
+mod parameters;
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::body::Body;
+use axum::extract::State as Shared;
+use axum::response::Response;
+
+use self::exchange::Exchange;
+use crate::app::State;
+use crate::error::ApiError;
+
+pub(crate) async fn chat(Shared(app): State, body: Body) -> Result<Response, ApiError> {
+    let (order, place) = app.prepare(body, chat::order).await?;
+    Exchange::start(app, &chat::FORMAT, order, place)?.respond().await
+}
+
+pub(crate) async fn completions(Shared(app): State, body: Body) -> Result<Response, ApiError> {
+    let (order, place) = app.prepare(body, completions::order).await?;
+    Exchange::start(app, &completions::FORMAT, order, place)?.respond().await
+}
+
+/// In seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}

@@ -1,0 +1,150 @@
+//! A running `whip serve`, and a client for it.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use ureq::http::{Request, Response};
+
+use crate::support::{Run, whip};
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const TEXT: &str = "/v1/completions";
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Server {
+    /// The host and the port.
+    pub address: String,
+    /// What it said while starting.
+    pub log: String,
+    process: Process,
+    _stderr: BufReader<ChildStderr>,
+}
+
+/// A child that does not outlive its test.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+impl Server {
+    /// Serves the [tiny chat model](crate::chat::model) on one thread of the CPU.
+    pub fn tiny(flags: &str) -> Self {
+        let model = crate::chat::model();
+        Self::start(&format!("--backend cpu -t 1 {flags} -m {}", model.path().display()))
+    }
+
+    pub fn start(flags: &str) -> Self {
+        let mut command = whip(&format!("serve --port 0 {flags}"));
+        let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
+        let (mut stderr, mut log) =
+            (BufReader::new(process.0.stderr.take().unwrap()), String::new());
+        loop {
+            assert!(stderr.read_line(&mut log).unwrap() > 0, "{log}");
+            if let Some((_, address)) = log.split_once("listening on http://") {
+                let address = address.trim().replace("0.0.0.0", "127.0.0.1");
+                return Self { address, log, process, _stderr: stderr };
+            }
+        }
+    }
+
+    pub fn call(&self, route: &str, headers: &[(&str, &str)], body: &str) -> Response<String> {
+        let (method, path) = route.split_once(' ').unwrap();
+        call(method, &format!("http://{}{path}", self.address), headers, body)
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.call(&format!("GET {path}"), &[], "").body().parse().unwrap()
+    }
+
+    /// The status, and the JSON.
+    pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
+        let response = self.call(&format!("POST {path}"), &[], &body.to_string());
+        (response.status().as_u16(), response.body().parse().unwrap())
+    }
+
+    #[track_caller]
+    pub fn post(&self, path: &str, body: &Value) -> Value {
+        let (status, answer) = self.try_post(path, body);
+        assert_eq!(status, 200, "{answer}");
+        answer
+    }
+
+    /// The chunks of a stream that ends as it should.
+    pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        let mut body = body.clone();
+        body["stream"] = true.into();
+        let response = self.call(&format!("POST {path}"), &[], &body.to_string());
+        assert_eq!(response.headers()["content-type"], "text/event-stream", "{}", response.body());
+        let events = response.body().strip_suffix("data: [DONE]\n\n").expect("the stream ends");
+        let data = events.split_terminator("\n\n").filter_map(|event| event.strip_prefix("data: "));
+        data.map(|chunk| chunk.parse().unwrap()).collect()
+    }
+
+    /// Sends a request, and leaves the connection to the caller.
+    pub fn open(&self, path: &str, body: &Value) -> TcpStream {
+        let body = body.to_string();
+        self.send(&format!("POST {path} HTTP/1.1\r\nContent-Length: {}", body.len()), &body)
+    }
+
+    pub fn send(&self, head: &str, body: &str) -> TcpStream {
+        let mut connection = TcpStream::connect(&self.address).unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        let request =
+            format!("{head}\r\nHost: {}\r\nConnection: close\r\n\r\n{body}", self.address);
+        connection.write_all(request.as_bytes()).unwrap();
+        connection
+    }
+
+    pub fn metric(&self, name: &str) -> u64 {
+        let metrics = self.call("GET /metrics", &[], "").into_body();
+        let value =
+            metrics.lines().find_map(|line| line.strip_prefix(&format!("whipcrack_{name} ")));
+        value.unwrap().parse().unwrap()
+    }
+
+    /// Its resident memory, in KiB.
+    pub fn memory(&self) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
+    /// Sends it SIGTERM, and returns its exit status.
+    pub fn terminate(mut self) -> Option<i32> {
+        Command::new("sh").args(["-c", &format!("kill -TERM {}", self.process.0.id())]).succeed();
+        self.process.0.wait().unwrap().code()
+    }
+}
+
+pub fn call(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Response<String> {
+    let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    let agent = agent.timeout_global(Some(PATIENCE)).build().new_agent();
+    let request = Request::builder().method(method).uri(url);
+    let request =
+        headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+    agent.run(request.body(body).unwrap()).unwrap().map(|mut body| body.read_to_string().unwrap())
+}
+
+pub fn rest_of(mut connection: TcpStream) -> String {
+    let mut text = String::new();
+    connection.read_to_string(&mut text).unwrap();
+    text
+}
+
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
