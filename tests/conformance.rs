@@ -15,6 +15,8 @@ use crate::support::{
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("conformance::vulkan", || all_pass(VULKAN.as_ref().map_err(Skipped::clone)?)),
+        trial("conformance::lavapipe_with_subgroups_of_4", || lavapipe_with_subgroups_of(4)),
+        trial("conformance::lavapipe_with_subgroups_of_16", || lavapipe_with_subgroups_of(16)),
         trial("conformance::cuda", || all_pass(&conform("cuda", None)?)),
         trial("conformance::cpu", || all_pass(&conform("cpu", None)?)),
         trial("conformance::vulkan_validation_layer_is_silent", layer_is_silent),
@@ -35,6 +37,16 @@ fn conform(backend: &str, layer: Option<&Layer>) -> Result<Vec<Finished>, Skippe
         command.finish()
     });
     Ok(runs.collect())
+}
+
+/// Lavapipe has a lane for every 32 bits of its vectors, and so by default 8.
+fn lavapipe_with_subgroups_of(size: usize) -> Outcome {
+    let lavapipe =
+        devices_of("vulkan")?.into_iter().find(|device| device.name.contains("llvmpipe"));
+    let index = lavapipe.ok_or(Skipped("lavapipe is not installed".into()))?.index;
+    let mut command =
+        whip(&format!("conform --backend vulkan --device {index} --subgroup-size {size}"));
+    all_pass(&[command.env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string()).finish()])
 }
 
 fn all_pass(runs: &[Finished]) -> Outcome {

@@ -10,7 +10,9 @@ use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
 use whipcrack_engine::conform::{session_on, tiny_model};
 use whipcrack_engine::{Error, Model, Options, Sampling, Session, profiles};
 
-use crate::support::{Outcome, Run, Skipped, always, assert_has, devices_of, file_of, tiny_file, trial, whip};
+use crate::support::{
+    Outcome, Run, Skipped, always, assert_has, devices_of, file_of, tiny_file, trial, whip,
+};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -37,7 +39,8 @@ fn prompt() -> Vec<u32> {
 }
 
 fn short_submissions_change_no_bit() -> Outcome {
-    let (device, model) = (devices_of("vulkan")?[0].index, Model::open(tiny_file("llama").path()).unwrap());
+    let (device, model) =
+        (devices_of("vulkan")?[0].index, Model::open(tiny_file("llama").path()).unwrap());
     let logits = |submission_work: Option<usize>, lost_after: Option<usize>| {
         let faults = vulkan::Options { submission_work, lost_after, ..Default::default() };
         let mut session = session(&model, device, faults)?;
@@ -52,23 +55,33 @@ fn short_submissions_change_no_bit() -> Outcome {
 
 /// The loss comes during the load, in the middle of a chunk, and with either slot in flight.
 fn a_lost_device_fails_the_request() -> Outcome {
-    let (device, model) = (devices_of("vulkan")?[0].index, Model::open(tiny_file("llama").path()).unwrap());
-    let generate = |submission_work: Option<usize>, lost_after: Option<usize>, tokens: &mut Vec<u32>| {
-        let faults = vulkan::Options { submission_work, lost_after, ..Default::default() };
-        let mut session = session(&model, device, faults)?;
-        let sequence = session.admit(256, Sampling::GREEDY)?;
-        let mut request = |session: &mut Session| {
-            session.generate(&sequence, &prompt())?.take(100).try_for_each(|token| token.map(|token| tokens.push(token)))
+    let (device, model) =
+        (devices_of("vulkan")?[0].index, Model::open(tiny_file("llama").path()).unwrap());
+    let generate =
+        |submission_work: Option<usize>, lost_after: Option<usize>, tokens: &mut Vec<u32>| {
+            let faults = vulkan::Options { submission_work, lost_after, ..Default::default() };
+            let mut session = session(&model, device, faults)?;
+            let sequence = session.admit(256, Sampling::GREEDY)?;
+            let mut request = |session: &mut Session| {
+                session
+                    .generate(&sequence, &prompt())?
+                    .take(100)
+                    .try_for_each(|token| token.map(|token| tokens.push(token)))
+            };
+            request(&mut session).inspect_err(|_| assert!(request(&mut session).is_err()))
         };
-        request(&mut session).inspect_err(|_| assert!(request(&mut session).is_err()))
-    };
     let mut expected = Vec::new();
     generate(None, None, &mut expected).unwrap();
-    for (work, after, speaks) in [(None, 3, false), (LITTLE_WORK, 60, false), (None, 80, true), (None, 81, true)] {
+    for (work, after, speaks) in
+        [(None, 3, false), (LITTLE_WORK, 60, false), (None, 80, true), (None, 81, true)]
+    {
         let mut tokens = Vec::new();
         let error: Error = generate(work, Some(after), &mut tokens).unwrap_err();
         assert_has(&error.to_string(), "the device was lost");
-        assert!(expected.starts_with(&tokens) && tokens.is_empty() != speaks, "{after}: {tokens:?}");
+        assert!(
+            expected.starts_with(&tokens) && tokens.is_empty() != speaks,
+            "{after}: {tokens:?}"
+        );
     }
     Ok(())
 }
@@ -82,11 +95,17 @@ fn small_buffers_change_no_bit() -> Outcome {
         command.arg(model.path());
         command
     };
-    let steps = |limit: &str| run(&format!("plan {limit}")).succeed().stdout.matches("for row in").count();
+    let steps =
+        |limit: &str| run(&format!("plan {limit}")).succeed().stdout.matches("for row in").count();
     assert!(steps("--buffer-limit 2") > steps(""));
     let [whole, split] = ["", "--buffer-limit 2"].map(|limit| {
         let output = file_of("").into_temp_path();
-        run(&format!("logits {limit}")).arg("--tokens").arg(ids.path()).arg("-o").arg(&output).succeed();
+        run(&format!("logits {limit}"))
+            .arg("--tokens")
+            .arg(ids.path())
+            .arg("-o")
+            .arg(&output)
+            .succeed();
         fs::read(&output).unwrap()
     });
     assert!(whole == split && whole.len() > 5 * 20_000 * 4);
@@ -96,7 +115,11 @@ fn small_buffers_change_no_bit() -> Outcome {
 fn what_does_not_fit() -> Outcome {
     devices_of("vulkan")?;
     let model = tiny_file("llama");
-    let run = |flags: &str| whip(&format!("run --backend vulkan -p a -n 1 -ub 8 {flags} -m")).arg(model.path()).finish();
+    let run = |flags: &str| {
+        whip(&format!("run --raw --backend vulkan -p a -n 1 -ub 8 {flags} -m"))
+            .arg(model.path())
+            .finish()
+    };
     let shrunk = run("--memory-limit 3");
     assert_eq!(shrunk.status, Some(0), "{}", shrunk.stderr);
     assert_has(&shrunk.stderr, "the context is cut from");
@@ -110,11 +133,12 @@ fn what_does_not_fit() -> Outcome {
 fn memory_is_flat() -> Outcome {
     devices_of("vulkan")?;
     fs::metadata("/proc/self/status").map_err(|_| Skipped("there is no /proc".into()))?;
-    let model = tiny_file("llama");
+    let model = crate::chat::model();
     let mut chat = whip("chat --backend vulkan -n 2 -m");
     chat.arg(model.path()).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut chat = chat.spawn().unwrap();
-    let (mut input, mut log) = (chat.stdin.take().unwrap(), BufReader::new(chat.stderr.take().unwrap()).lines());
+    let (mut input, mut log) =
+        (chat.stdin.take().unwrap(), BufReader::new(chat.stderr.take().unwrap()).lines());
     let mut resident_after = |requests: std::ops::Range<usize>| {
         for n in requests {
             writeln!(input, "/clear\n{}", "x ".repeat(1 + 7 * n % 90)).unwrap();

@@ -33,7 +33,8 @@ const TARGETS: [(&str, &str, &[&str]); 7] = [
 /// With the least shared memory that a device may have.
 fn target(profile: &str, disabled: &[&str]) -> Target {
     let disabled = disabled.iter().map(|name| name.to_string()).collect();
-    let options = vulkan::Options { disabled, shared_bytes: Some(SHARED_BYTES), ..Default::default() };
+    let options =
+        vulkan::Options { disabled, shared_bytes: Some(SHARED_BYTES), ..Default::default() };
     Vulkan::imagine(profile, &options).unwrap().target().clone()
 }
 
@@ -42,10 +43,11 @@ const SHARED_BYTES: usize = 32 << 10;
 pub fn trials() -> Vec<Trial> {
     let for_target = |(name, profile, disabled): (&str, &'static str, &'static [&str])| {
         let needs_glsl = ["nvidia_bytes", "battlemage"].contains(&name);
-        let kernels = Arc::new(LazyLock::new(move || match needs_glsl.then(lacks_glsl).flatten() {
-            Some(why) => Err(Skipped(why.into())),
-            None => Ok(kernels(&target(profile, disabled))),
-        }));
+        let kernels =
+            Arc::new(LazyLock::new(move || match needs_glsl.then(lacks_glsl).flatten() {
+                Some(why) => Err(Skipped(why.into())),
+                None => Ok(kernels(&target(profile, disabled))),
+            }));
         let checks: [(&str, Check); 3] = [
             ("pass_spirv_val", pass_spirv_val),
             ("fit_shared_memory", fit),
@@ -53,7 +55,9 @@ pub fn trials() -> Vec<Trial> {
         ];
         checks.map(|(what, check)| {
             let kernels = kernels.clone();
-            trial(format!("kernels::{name}::{what}"), move || check(kernels.as_deref().map_err(Skipped::clone)?))
+            trial(format!("kernels::{name}::{what}"), move || {
+                check(kernels.as_deref().map_err(Skipped::clone)?)
+            })
         })
     };
     let others = [
@@ -87,7 +91,8 @@ fn kernels(target: &Target) -> Vec<Kernel> {
         sources.extend(all.map(|launch| (launch.source.clone(), launch)));
     }
     assert!(sources.len() > 50, "there are only {} kernels", sources.len());
-    let kernel = |launch: Launch| Kernel { name: launch.name, words: compile(&launch, target).unwrap() };
+    let kernel =
+        |launch: Launch| Kernel { name: launch.name, words: compile(&launch, target).unwrap() };
     sources.into_values().map(kernel).collect()
 }
 
@@ -134,7 +139,7 @@ fn fit(kernels: &[Kernel]) -> Outcome {
     let sizes = kernels.iter().map(|kernel| (shared_bytes(&module(kernel)), kernel.name));
     let (most, name) = sizes.max().unwrap();
     assert!((16 << 10..=SHARED_BYTES).contains(&most), "{name} takes {most} bytes");
-Ok(())
+    Ok(())
 }
 
 /// Shared memory holds scalars, vectors and arrays of them, each padded here to sixteen bytes.
@@ -190,7 +195,7 @@ fn forbid_contraction(kernels: &[Kernel]) -> Outcome {
         }
     }
     assert!(seen > kernels.len());
-Ok(())
+    Ok(())
 }
 
 fn module(kernel: &Kernel) -> Module {

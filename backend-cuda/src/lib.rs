@@ -17,7 +17,9 @@ use std::sync::Arc;
 use arch::Arch;
 use driver::{Card, Context};
 use rayon::prelude::*;
-use whipcrack_core::backend::{Backend, Capabilities, Device, Error, Executor, Kind, REPLAY};
+use whipcrack_core::backend::{
+    Backend, Capabilities, Device, Error, Executor, Filled, Kind, REPLAY,
+};
 use whipcrack_core::plan::{Memory, Plan};
 
 /// Kernel paths that can be switched off, with what each is.
@@ -181,8 +183,16 @@ impl Backend for Cuda {
     }
 
     fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
+        self.load_watched(plans, &|_| ())
+    }
+
+    fn load_watched(
+        &self,
+        plans: &[Arc<Plan>],
+        filled: &Filled,
+    ) -> Result<Box<dyn Executor>, Error> {
         let context = self.context.as_ref().map_err(|why| Error::Unavailable(why.clone()))?;
-        let program = program::Program::load(context, self.arch, self.overlaps, plans)?;
+        let program = program::Program::load(context, self.arch, self.overlaps, plans, filled)?;
         Ok(Box::new(executor::Runner::new(context, program, self.replays)?))
     }
 }

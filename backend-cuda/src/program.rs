@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use whipcrack_core::backend::Error;
+use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::{self, Allocation, Home, Plan};
 
@@ -63,6 +63,7 @@ impl Program {
         arch: Arch,
         overlaps: bool,
         plans: &[Arc<Plan>],
+        filled: &Filled,
     ) -> Result<Self, Error> {
         let launches: Vec<Vec<Launch>> =
             plans.par_iter().map(|plan| schedule::launches(plan, arch)).collect();
@@ -74,7 +75,7 @@ impl Program {
         };
         let (functions, memory) = rayon::join(
             || signatures.par_iter().map(compile).collect::<Result<Vec<Function>, Error>>(),
-            || allocate(context, plans, meeting_bytes(plans, &launches)),
+            || allocate(context, plans, meeting_bytes(plans, &launches), filled),
         );
         let (functions, (memory, places)) = (functions?, memory?);
 
@@ -134,6 +135,7 @@ fn allocate(
     context: &Arc<Context>,
     plans: &[Arc<Plan>],
     meeting: [usize; 2],
+    filled: &Filled,
 ) -> Result<(Vec<Memory>, Places), Error> {
     let (scratch, zeros) = (Home::Scratch(usize::MAX), Home::State(String::new()));
     let plan::Memory(mut wanted) = plan::Memory::of(plans);
@@ -173,6 +175,7 @@ fn allocate(
             start
         };
         places.insert(allocation.clone(), (address, bytes));
+        filled(home);
     }
     stream.finish()?;
     Ok((memory, places))

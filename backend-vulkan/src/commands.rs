@@ -219,7 +219,9 @@ impl Fence {
                     .wait_for_fences(&[*self.raw], true, u64::MAX)
                     .and_then(|()| device.reset_fences(&[*self.raw]))
             }
-            .checked()?;
+            .checked()
+            // The fence and its buffers are now in no known state, so nothing may be submitted again.
+            .inspect_err(|_| _ = self.raw.gpu.lose())?;
         }
         Ok(())
     }

@@ -52,14 +52,11 @@ pub(crate) fn assembly(gpu: &Arc<Gpu>, launch: &Launch) -> Result<String, Error>
     let fill = extension.fp().get_pipeline_executable_internal_representations_khr;
     // SAFETY: as before. The one stage that has a place for its text has room for all of it.
     unsafe { fill(gpu.raw.handle(), &info, &mut count, stages.as_mut_ptr()) }.result().checked()?;
-    Ok(figures(launch, &pipeline, &extension)? + String::from_utf8_lossy(&text).trim_end_matches('\0'))
+    Ok(figures(launch, &pipeline, &extension)?
+        + String::from_utf8_lossy(&text).trim_end_matches('\0'))
 }
 
-fn compile(
-    gpu: &Arc<Gpu>,
-    launch: &Launch,
-    flags: Flags,
-) -> Result<(Pipeline, Extension), Error> {
+fn compile(gpu: &Arc<Gpu>, launch: &Launch, flags: Flags) -> Result<(Pipeline, Extension), Error> {
     let silent =
         || Error::Unavailable("this driver tells nothing of the kernels it compiles".into());
     let extension = gpu.explanations.clone().ok_or_else(silent)?;

@@ -2,7 +2,7 @@
 
 use ash::vk;
 use whipcrack_core::backend::Kind;
-use whipcrack_shaders::Shape;
+use whipcrack_shaders::{HalfModes, Shape};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Facts {
@@ -22,6 +22,7 @@ pub(crate) struct Facts {
     pub bindings: usize,
     /// Whether it computes with halves, and keeps them in buffers.
     pub half_floats: bool,
+    pub half_modes: HalfModes,
     /// Its cooperative matrices of halves, and of signed bytes, with sums of 32 bits.
     pub half_shapes: Vec<Shape>,
     pub byte_shapes: Vec<Shape>,

@@ -81,7 +81,8 @@ impl Gpu {
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .shader_float16(target.half_floats)
             .shader_int8(target.matrices.is_some_and(|matrices| matrices.bytes.is_some()))
-            .vulkan_memory_model(matrices);
+            .vulkan_memory_model(matrices)
+            .vulkan_memory_model_device_scope(matrices);
         let mut v13 = vk::PhysicalDeviceVulkan13Features::default()
             .subgroup_size_control(true)
             .compute_full_subgroups(true)

@@ -125,12 +125,18 @@ impl Vulkan {
         }
         let (instance, wanted) = (Instance::new()?, &self.target);
         let is_alike = |adapter: &Adapter| {
-            let shape = |t: &Target| (t.subgroups, t.threads, t.shared_bytes, t.half_floats, t.matrices);
-            paths::choose(&adapter.facts, &self.options).is_ok_and(|own| shape(&own) == shape(wanted))
+            let shape =
+                |t: &Target| (t.subgroups, t.threads, t.shared_bytes, t.half_floats, t.matrices);
+            paths::choose(&adapter.facts, &self.options)
+                .is_ok_and(|own| shape(&own) == shape(wanted))
         };
-        let adapter = Adapter::all(&instance)?.into_iter().flatten().find(is_alike).ok_or_else(|| {
-            Error::Unavailable(format!("that takes the driver of a device like {}", self.device.name))
-        })?;
+        let adapter =
+            Adapter::all(&instance)?.into_iter().flatten().find(is_alike).ok_or_else(|| {
+                Error::Unavailable(format!(
+                    "that takes the driver of a device like {}",
+                    self.device.name
+                ))
+            })?;
         Gpu::open(instance, adapter, wanted.clone(), &self.options)
     }
 }

@@ -62,6 +62,7 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
         shared_bytes: facts.shared_bytes.min(options.shared_bytes.unwrap_or(usize::MAX)),
         integer_dot: options.allow(INTEGER_DOT),
         half_floats: facts.half_floats && options.allow(HALF_FLOATS),
+        half_modes: facts.half_modes,
         matrices: choose_matrices(facts, options, matrices, &|| lacks_glsl().is_none()),
         unrolls: habits.unrolls,
         subgroup_barriers: habits.subgroup_barriers,

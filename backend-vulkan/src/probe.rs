@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use ash::vk::{self, ComponentTypeKHR as Component, ShaderStageFlags};
 use whipcrack_core::backend::{Error, Kind};
-use whipcrack_shaders::Shape;
+use whipcrack_shaders::{HalfModes, Shape};
 
 use crate::Checked;
 use crate::facts::{Facts, Heap};
@@ -29,6 +29,11 @@ impl Adapter {
         // SAFETY: the instance is alive.
         let handles = unsafe { instance.raw.enumerate_physical_devices() }.checked()?;
         Ok(handles.into_iter().map(|handle| Probe::new(instance, handle)?.adapter()).collect())
+    }
+
+    /// Its facts, with what its heaps have left by now.
+    pub fn current_facts(&self, instance: &Instance) -> Result<Facts, Error> {
+        Ok(Facts { heaps: Probe::new(instance, self.handle)?.heaps(), ..self.facts.clone() })
     }
 
     /// What this process holds of the device's own heaps, if the driver keeps count.
@@ -111,6 +116,10 @@ impl<'a> Probe<'a> {
                 .min(limits.max_descriptor_set_storage_buffers)
                 .min(limits.max_per_stage_resources) as usize,
             half_floats: halves == [vk::TRUE; 3],
+            half_modes: HalfModes {
+                nearest: v12.shader_rounding_mode_rte_float16 == vk::TRUE,
+                subnormal: v12.shader_denorm_preserve_float16 == vk::TRUE,
+            },
             half_shapes: self.shapes(Component::FLOAT16, Component::FLOAT32),
             byte_shapes: self.shapes(Component::SINT8, Component::SINT32),
             mixed_dot: v13.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated
@@ -213,7 +222,8 @@ impl<'a> Probe<'a> {
     fn heaps(&self) -> Vec<Heap> {
         let (memory, budgets) = self.memory();
         let heap = |(index, heap): (usize, &vk::MemoryHeap)| {
-            let left = budgets.map(|all| all.heap_budget[index].saturating_sub(all.heap_usage[index]));
+            let left =
+                budgets.map(|all| all.heap_budget[index].saturating_sub(all.heap_usage[index]));
             let types = (0..).zip(memory.memory_types_as_slice());
             let types = types.filter(|(_, ty)| ty.heap_index as usize == index);
             Heap {

@@ -6,7 +6,7 @@
 
 use ash::vk::{DriverId, MemoryPropertyFlags as Flags};
 use whipcrack_core::backend::Kind;
-use whipcrack_shaders::Subgroups;
+use whipcrack_shaders::{HalfModes, Subgroups};
 
 use crate::facts::{Facts, Heap};
 
@@ -169,7 +169,10 @@ pub(crate) const PROFILES: [Profile; 9] = [
 
 impl Habits {
     pub fn of(facts: &Facts) -> Self {
-        class_of(facts).map_or(UNKNOWN, |profile| profile.habits)
+        let habits = class_of(facts).map_or(UNKNOWN, |profile| profile.habits);
+        // A generation's integrated parts are a fraction of its cards.
+        let most = if facts.kind == Kind::Integrated { UNKNOWN.processors } else { usize::MAX };
+        Self { processors: habits.processors.min(most), ..habits }
     }
 }
 
@@ -207,6 +210,7 @@ fn card(name: &str, processors: Option<usize>, gib: usize) -> Facts {
         buffer_bytes: u32::MAX as usize,
         bindings: 1 << 16,
         half_floats: true,
+        half_modes: HalfModes { nearest: true, subnormal: true },
         half_shapes: Vec::new(),
         byte_shapes: Vec::new(),
         mixed_dot: false,

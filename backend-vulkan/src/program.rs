@@ -61,6 +61,23 @@ pub(crate) fn distinct<'a>(launches: impl Iterator<Item = &'a Launch>) -> Vec<&'
     launches.filter(|launch| seen.insert(&launch.source)).collect()
 }
 
+/// The shaders of which some launch can exceed a submission's budget.
+fn longer_than<'a>(
+    budget: usize,
+    plans: &[Arc<Plan>],
+    launches: &'a [Vec<Vec<Launch>>],
+) -> HashSet<&'a str> {
+    let mut sources: HashSet<&str> = HashSet::new();
+    for (plan, launches) in plans.iter().zip(launches) {
+        for (step, launches) in plan.steps.iter().zip(launches) {
+            let rows = step.rows.len(plan.capacity);
+            let long = launches.iter().filter(|launch| launch.work.saturating_mul(rows) > budget);
+            sources.extend(long.map(|launch| &launch.source[..]));
+        }
+    }
+    sources
+}
+
 impl Program {
     pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], filled: &Filled) -> Result<Self, Error> {
         let target = &gpu.target;
@@ -78,10 +95,9 @@ impl Program {
             )));
         }
 
-        let most_rows = plans.iter().map(|plan| plan.capacity.tokens).max().unwrap_or(0);
+        let may_be_cut = longer_than(gpu.budget, plans, &launches);
         let compile = |launch: &Launch| {
-            let may_be_cut = launch.work.saturating_mul(most_rows) > gpu.budget;
-            let flags = if may_be_cut {
+            let flags = if may_be_cut.contains(&launch.source[..]) {
                 vk::PipelineCreateFlags::DISPATCH_BASE
             } else {
                 Default::default()
@@ -217,7 +233,8 @@ fn allocate(
     // The largest go first, so that the smallest fill what each heap has left.
     let mut by_size = Vec::from_iter(&wanted);
     by_size.sort_by_key(|(_, (bytes, _))| Reverse(*bytes));
-    let (mut memory, mut heaps) = (BTreeMap::new(), Heaps::of(&gpu.adapter.facts));
+    let (mut memory, mut heaps) =
+        (BTreeMap::new(), Heaps::of(&gpu.adapter.current_facts(&gpu.instance)?));
     for (allocation, &(bytes, _)) in by_size {
         memory.insert(allocation.clone(), Buffer::on_device(gpu, bytes, &mut heaps)?);
     }

@@ -21,18 +21,25 @@ pub(crate) struct Staging {
 impl Staging {
     /// Staging for copies of up to `bytes`; longer ones go in parts.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, Error> {
-        let buffer = Buffer::on_host(gpu, bytes.clamp(16, STAGING_BYTES))?;
+        let buffer = Buffer::on_host(gpu, 4 + bytes.clamp(16, STAGING_BYTES))?;
         Ok(Self { fence: Fence::new(gpu)?, commands: Commands::record(gpu, |_| ())?, buffer })
     }
 
     pub fn download(&mut self, from: &Buffer, out: &mut [u8]) -> Result<(), Error> {
-        let part = self.buffer.bytes;
+        let part = self.buffer.bytes - 4;
         for (offset, out) in (0..).step_by(part).zip(out.chunks_mut(part)) {
-            self.commands
-                .record_again(|record| record.copy((from, offset), (&self.buffer, 0), out.len()))?;
+            self.commands.record_again(|record| {
+                record.copy((from, offset), (&self.buffer, 4), out.len());
+                record.update(&self.buffer, 0, &[u32::MAX]);
+            })?;
+            self.buffer.mapped()[..4].fill(0);
             self.fence.submit(&self.commands)?;
             self.fence.wait()?;
-            out.copy_from_slice(&self.buffer.mapped()[..out.len()]);
+            // A lost device may signal a fence without having done the work.
+            match &self.buffer.mapped()[..4 + out.len()] {
+                [u8::MAX, _, _, _, bytes @ ..] => out.copy_from_slice(bytes),
+                _ => return Err(from.raw.gpu.lose()),
+            }
         }
         Ok(())
     }

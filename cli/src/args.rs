@@ -128,8 +128,8 @@ impl Hardware {
         options.device = self.device;
         options.cuda_arch = self.cuda_arch;
         options.subgroup_size = self.subgroup_size;
-        [options.memory_limit, options.buffer_limit] =
-            [self.memory_limit, self.buffer_limit].map(|limit| limit.map(|mib| (mib as usize) << 20));
+        [options.memory_limit, options.buffer_limit] = [self.memory_limit, self.buffer_limit]
+            .map(|limit| limit.map(|mib| (mib as usize) << 20));
         options.threads = self.threads.map(usize::from);
         options.disabled = self.disable.clone();
         options

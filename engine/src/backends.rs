@@ -120,7 +120,9 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
             return Ok((api("vulkan")?.open)(0, options, false)?);
         }
         _ if options.profile.is_some() => {
-            return Err(Error::Invalid("a profile is of a Vulkan device; leave out --backend".into()));
+            return Err(Error::Invalid(
+                "a profile is of a Vulkan device; leave out --backend".into(),
+            ));
         }
         BackendChoice::Reference => return Ok(Arc::new(Reference::new())),
         BackendChoice::Cpu => return Ok(Arc::new(Cpu::new(options.threads))),

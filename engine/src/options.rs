@@ -60,7 +60,10 @@ impl Default for Options {
             all_logits: false,
             threads: None,
             cuda_arch: None,
-subgroup_size: None, profile: None, memory_limit: None, buffer_limit: None,
+            subgroup_size: None,
+            profile: None,
+            memory_limit: None,
+            buffer_limit: None,
             disabled: Vec::new(),
         }
     }

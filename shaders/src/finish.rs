@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use rspirv::binary::Assemble;
 use rspirv::dr::{Instruction, Module, Operand};
 use rspirv::spirv::{
-    Decoration, GlslStd450Op, LoopControl, MemoryAccess, MemoryModel, MemorySemantics, Op, Scope,
-    StorageClass, Word,
+    Capability, Decoration, ExecutionMode, GlslStd450Op, LoopControl, MemoryAccess, MemoryModel,
+    MemorySemantics, Op, Scope, StorageClass, Word,
 };
 
-use crate::Target;
+use crate::{HalfModes, Target};
 
 /// Loops with a constant bound up to this are unrolled.
 const MOST_UNROLLED: u32 = 16;
@@ -17,8 +17,10 @@ const MOST_UNROLLED: u32 = 16;
 pub(crate) fn finish(mut module: Module, target: &Target) -> Vec<u32> {
     forbid_contraction(&mut module);
     reinterpret_halves(&mut module);
+    ask_for_exact_halves(&mut module, target.half_modes);
     strip_layouts(&mut module);
     merge_twins(&mut module);
+    avoid_null_matrices(&mut module);
     admit_aliases(&mut module);
     order_shared_memory(&mut module);
     if !target.subgroup_barriers {
@@ -47,6 +49,57 @@ fn reinterpret_halves(module: &mut Module) {
             }
             _ => {}
         }
+    }
+}
+
+fn ask_for_exact_halves(module: &mut Module, modes: HalfModes) {
+    let entry = module.entry_points[0].operands[1].clone();
+    let requests = [
+        (modes.nearest, Capability::RoundingModeRTE, ExecutionMode::RoundingModeRTE),
+        (modes.subnormal, Capability::DenormPreserve, ExecutionMode::DenormPreserve),
+    ];
+    for (_, capability, mode) in requests.into_iter().filter(|&(offered, ..)| offered) {
+        let operands = vec![entry.clone(), mode.into(), Operand::LiteralBit32(16)];
+        module.execution_modes.push(Instruction::new(Op::ExecutionMode, None, None, operands));
+        module.capabilities.push(Instruction::new(
+            Op::Capability,
+            None,
+            None,
+            vec![capability.into()],
+        ));
+    }
+}
+
+/// Mesa before 25 fails on a null cooperative matrix. One becomes a matrix filled with zero, and
+/// arrays of them, which skeletons write before they read, start undefined.
+fn avoid_null_matrices(module: &mut Module) {
+    let (mut components, mut arrays): (HashMap<Word, Word>, HashSet<Word>) = Default::default();
+    let mut dropped: HashSet<Word> = HashSet::new();
+    for mut global in std::mem::take(&mut module.types_global_values) {
+        let (id, ty) = (global.result_id.unwrap_or(0), global.result_type.unwrap_or(0));
+        let first = global.operands.first().and_then(Operand::id_ref_any).unwrap_or(0);
+        match global.class.opcode {
+            Op::TypeCooperativeMatrixKHR => _ = components.insert(id, first),
+            Op::TypeArray if components.contains_key(&first) => _ = arrays.insert(id),
+            Op::ConstantNull if arrays.contains(&ty) => {
+                dropped.insert(id);
+                continue;
+            }
+            Op::ConstantNull if components.contains_key(&ty) => {
+                let zero = add_constant(module, Some(components[&ty]), 0);
+                global = Instruction::new(
+                    Op::ConstantComposite,
+                    Some(ty),
+                    Some(id),
+                    vec![Operand::IdRef(zero)],
+                );
+            }
+            Op::Variable => {
+                global.operands.retain(|o| o.id_ref_any().is_none_or(|id| !dropped.contains(&id)))
+            }
+            _ => {}
+        }
+        module.types_global_values.push(global);
     }
 }
 
@@ -245,7 +298,10 @@ fn constant(module: &mut Module, value: u32) -> Word {
         .types_global_values
         .iter()
         .find(|i| i.class.opcode == Op::TypeInt && i.operands == unsigned);
-    let ty = ty.and_then(|ty| ty.result_id);
+    add_constant(module, ty.and_then(|ty| ty.result_id), value)
+}
+
+fn add_constant(module: &mut Module, ty: Option<Word>, value: u32) -> Word {
     let header = module.header.as_mut().expect("a loaded module has a header");
     let id = header.bound;
     header.bound += 1;

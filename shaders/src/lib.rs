@@ -22,7 +22,7 @@ mod weights;
 
 pub use kernels::launches;
 pub use spirv::{compile, disassemble, lacks_glsl};
-pub use target::{Matrices, Shape, Subgroups, Target};
+pub use target::{HalfModes, Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::BufferId;
 
 /// One dispatch of a shader. Its only push constant is the step's row count.

@@ -17,6 +17,8 @@ pub struct Target {
     pub integer_dot: bool,
     /// Whether halves are a type. Without it, they are packed into words and out of them.
     pub half_floats: bool,
+    /// What it can promise of halves, as a type or packed.
+    pub half_modes: HalfModes,
     /// The cooperative matrices to use.
     pub matrices: Option<Matrices>,
     /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software
@@ -42,6 +44,15 @@ pub struct Subgroups {
     pub tiles: usize,
     /// For those with them.
     pub matrices: usize,
+}
+
+/// Unless a shader asks for these, a driver may truncate halves and flush the smallest to zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HalfModes {
+    /// Rounding to the nearest.
+    pub nearest: bool,
+    /// Subnormal values, which the scales of small weights are.
+    pub subnormal: bool,
 }
 
 /// The shape of a product of cooperative matrices: rows, columns and the inner dimension.

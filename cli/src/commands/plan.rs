@@ -7,7 +7,8 @@ use whipcrack_engine::{Blueprint, Role, profiles};
 
 use crate::args::Setup;
 
-const STAGES: [&str; 8] = ["graph", "plan", "wgsl", "spirv", "statistics", "assembly", "mlir", "ptx"];
+const STAGES: [&str; 8] =
+    ["graph", "plan", "wgsl", "spirv", "statistics", "assembly", "mlir", "ptx"];
 
 #[derive(clap::Args)]
 pub struct Plan {

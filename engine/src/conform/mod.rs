@@ -145,7 +145,11 @@ pub fn plans(
 }
 
 /// A session on a backend that the caller has opened, perhaps with a fault.
-pub fn session_on(backend: Arc<dyn Backend>, model: &Model, options: &Options) -> Result<Session, Error> {
+pub fn session_on(
+    backend: Arc<dyn Backend>,
+    model: &Model,
+    options: &Options,
+) -> Result<Session, Error> {
     Session::load(Blueprint::on(backend.clone(), backend.capabilities(), model, options)?)
 }
 

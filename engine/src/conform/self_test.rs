@@ -59,7 +59,8 @@ fn fault(backend: &Arc<dyn Backend>, cache: &Cache) -> Option<String> {
     let Device { name, driver, path, .. } = backend.device();
     let key = [env!("CARGO_PKG_VERSION"), name, driver, path].map(str::as_bytes);
     let wrong = cache.get_or_compute(&key, || {
-        let mut cases: Vec<Case> = products::cases().into_iter().chain(attention::cases()).collect();
+        let mut cases: Vec<Case> =
+            products::cases().into_iter().chain(attention::cases()).collect();
         cases.retain(|case| CASES.iter().any(|start| case.name.starts_with(start)));
         let subject = Subject { backend: backend.clone(), disabled: Vec::new(), thorough: true };
         let failure = cases.par_iter_mut().find_map_first(|case| match case.judge(&subject) {

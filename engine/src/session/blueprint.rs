@@ -10,7 +10,7 @@ use whipcrack_core::tensor::Tensor;
 use whipcrack_planner::Planner;
 
 use super::pages::Budget;
-use crate::backends::{RUN_AHEAD};
+use crate::backends::RUN_AHEAD;
 use crate::forward::{self, Layout, Reach, state};
 use crate::tuning::{TUNING, Winners};
 use crate::{Error, Model, Options, conform};
@@ -62,7 +62,8 @@ impl Blueprint {
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
         let backend = conform::open_trusted(options)?;
         let mut capabilities = backend.capabilities().clone();
-        capabilities.buffer_bytes = capabilities.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
+        capabilities.buffer_bytes =
+            capabilities.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
         let blueprint = Self::on(backend, &capabilities, model, options)?;
         if options.disabled.iter().any(|name| name == TUNING) {
             return Ok(blueprint);
@@ -161,7 +162,7 @@ impl Blueprint {
 
         let (needed, device) = (self.backend.footprint(&self.plans), self.device());
         let available = device.memory.into_iter().chain(options.memory_limit).min();
- match available.filter(|&available| needed > available) {
+        match available.filter(|&available| needed > available) {
             Some(available) => Err(Error::DoesNotFit {
                 device: device.name.clone(),
                 context: self.context,
