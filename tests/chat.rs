@@ -146,7 +146,8 @@ fn speculation_changes_no_token() {
     let (flags, draft) = ("-n 80 --temp 1 -s 1 -l 123+14 -l 124+12", tiny_file("qwen2"));
     let replies = |flags: &str| [run(flags), chat(flags, "one\ntwo\n")];
     let plain = replies(flags);
-    for guesser in ["--spec-type ngram".into(), format!("-md {}", draft.path().display())] {
+    let lookup = "--spec-type ngram-simple --spec-draft-n-max 3";
+    for guesser in [lookup.into(), format!("-md {}", draft.path().display())] {
         for (reply, plain) in replies(&format!("{flags} {guesser}")).iter().zip(&plain) {
             assert_eq!(reply.stdout, plain.stdout);
             assert_has(&reply.stderr, "guesses right");

@@ -10,15 +10,24 @@ use crate::args;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation, which changes no token")]
 pub struct Speculation {
-    /// With ngram, guess that the text goes on as it did when it last ended the same way
-    #[arg(long, value_name = "TYPE", default_value = "none", value_parser = ["none", "ngram"])]
-    spec_type: String,
+    /// How to guess without a draft model
+    #[arg(long, value_name = "TYPE", default_value = "none")]
+    spec_type: Guessing,
     /// Guess with a smaller GGUF model that has the same tokens; also spelled -md
-    #[arg(long, value_name = "FILE", conflicts_with = "spec_type")]
+    #[arg(long, alias = "spec-draft-model", value_name = "FILE", conflicts_with = "spec_type")]
     model_draft: Option<PathBuf>,
     /// The most tokens guessed at once
-    #[arg(long, value_name = "N", default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..=31))]
-    draft_max: u8,
+    #[arg(long, visible_alias = "draft-max", value_name = "N", default_value_t = 7)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=31))]
+    spec_draft_n_max: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Guessing {
+    None,
+    /// That the text goes on as it did when it last ended the same way; also spelled ngram-simple
+    #[value(alias = "ngram-simple")]
+    Ngram,
 }
 
 impl Speculation {
@@ -36,8 +45,8 @@ impl Speculation {
                 "the draft model has other tokens than the model; use one of the same family"
             );
         }
-        if draft.is_some() || self.spec_type == "ngram" {
-            options.draft = self.draft_max.into();
+        if draft.is_some() || self.spec_type == Guessing::Ngram {
+            options.draft = self.spec_draft_n_max.into();
         }
         let session = args::start(model, &options)?;
         let Some(draft) = draft else { return Ok(Scheduler::new(session)) };
