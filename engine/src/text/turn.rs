@@ -148,14 +148,22 @@ impl ChatTemplate {
             }
             messages = adapt::demote_system(messages, first);
         }
-        self.encode_context(tokenizer, &context(&messages))
+        let mut prompt = self.encode_context(tokenizer, &context(&messages))?;
+
+        // Gemma's templates close a turn that has text beside its calls, and after the results
+        // they open no other.
+        let has_results = messages.last().is_some_and(|last| last.role == "tool");
+        if has_results && tail(tokenizer, &prompt).ends_with("<turn|>\n") {
+            prompt.extend(tokenizer.encode_bare("<|turn>model\n", true));
+        }
+        Ok(prompt)
     }
 
     /// The rule `start`, in which any thinking comes before the rule `answer`; the terminal `PROSE`
     /// for text that is no thought; and `GAP`.
     fn thinking_rules(&self, tokenizer: &Tokenizer, prompt: &[u32]) -> String {
         // A template keeps a model from thinking by closing an empty thought for it.
-        let tail = tokenizer.decode(&prompt[prompt.len().saturating_sub(16)..]);
+        let tail = tail(tokenizer, prompt);
         let known = markers().find(|[opener, closer]| {
             self.source().contains(opener) && !tail.trim_end().ends_with(closer)
         });
@@ -172,4 +180,9 @@ impl ChatTemplate {
         };
         rules + "ANY: /(?s:.*)/\nGAP: /[ \\n]{1,4}/\n"
     }
+}
+
+/// Enough of a prompt's end to hold any marker, even at a token for each byte.
+fn tail(tokenizer: &Tokenizer, prompt: &[u32]) -> String {
+    tokenizer.decode(&prompt[prompt.len().saturating_sub(16)..])
 }

@@ -135,6 +135,13 @@ fn a_call_must_name_a_tool_and_fit_its_schema() {
     ] {
         assert!(!allows(source, &with_tools(), &wrong), "{wrong}");
     }
+    // In Gemma's notation, a space after a comma would become part of the next key.
+    let gemma = |inside: &str| {
+        let call = format!("<|tool_call>call:get{{{inside}}}<tool_call|>");
+        allows(&knowing(GEMMA), &with_tools(), &call)
+    };
+    assert_eq!(["city:1,days:2", "city:1, days:2"].map(gemma), [true, false]);
+
     let replies =
         ["No.", "[]", &time, &weather, &time.repeat(2), &format!("<think>a</think>\n{time}")];
     let allowed = |chat: Chat| replies.map(|reply| u8::from(allows(source, &chat, reply)));
@@ -223,6 +230,13 @@ fn calls_and_results_are_where_each_family_looks_for_them() {
     assert_eq!(arguments(&llama[1][2]["tool_calls"][0]), json!({}));
     assert_eq!(gemma[1][1]["tool_responses"][0], json!({"name": "get_time", "response": "noon"}));
     assert_eq!([hermes, llama, gemma].map(|it| it[1].as_array().unwrap().len()), [4, 5, 2]);
+}
+
+#[test]
+fn gemma_answers_results_inside_a_turn() {
+    let ending = |end: &str| prompt(&format!("{{# {GEMMA} #}}{{{{ {end:?} }}}}"), &history());
+    assert_eq!(ending("Let me see.<turn|>\n"), "Let me see.<turn|>\n<|turn>model\n");
+    assert_eq!(ending("<tool_response|>"), "<tool_response|>");
 }
 
 #[test]

@@ -14,7 +14,7 @@ object: "{" (KEY ":" value ("," KEY ":" value)*)? "}"
 array: "[" (value ("," value)*)? "]"
 value: object | array | string | SCALAR
 string[lazy]: "<|\"|>" /(?s:.*)/ "<|\"|>"
-KEY: /[^:,{}\[\]<"]+/
+KEY: /[^:,{}\[\]<"\s][^:,{}\[\]<"]*/
 SCALAR: /true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
 "#;
 
