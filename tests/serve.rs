@@ -1,6 +1,6 @@
 //! `whip serve`, over HTTP.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::thread;
 
 use libtest_mimic::Trial;
@@ -199,7 +199,9 @@ fn tools_and_schemas() {
 
 fn about_the_model() {
     let server = Server::tiny("-a tiny -np 3 -c 256 --temp 0.5");
-    assert_eq!(server.get("/health"), json!({"status": "ok"}));
+    for path in ["/health", "/v1/health"] {
+        assert_eq!(server.get(path), json!({"status": "ok"}));
+    }
     assert_eq!(server.get("/v1/models")["data"][0]["id"], "tiny");
     let props = server.get("/props");
     let settings = &props["default_generation_settings"];
@@ -309,7 +311,9 @@ fn keys() {
     let routes = ["GET /health", "GET /", "GET /metrics", "GET /v1/models", "POST /v1/completions"];
     assert_eq!(routes.map(|route| status(route, &[])), [200, 200, 401, 401, 401]);
 
-    assert_has(&Server::tiny("--host 0.0.0.0").log, "anyone who can reach");
+    // The warning comes before the model is opened, so this server never serves.
+    let exposed = whip("serve --host 0.0.0.0 --port 0 -m missing.gguf").finish();
+    assert_has(&exposed.stderr, "anyone who can reach");
     assert!(!server.log.contains("anyone"));
 }
 
@@ -341,10 +345,16 @@ fn origins() {
 fn a_full_queue_and_clients_that_leave() {
     let server = Server::tiny("-np 1 --max-queue 1 -c 262144 -ub 64");
     let load = || ["requests_running", "requests_waiting"].map(|name| server.metric(name));
-    let clients = [endless(&server), endless(&server)];
-    wait_until(|| load() == [1, 1]);
+    let clients = [[1, 0], [1, 1]].map(|expected: [u64; 2]| {
+        let client = endless(&server);
+        wait_until(|| load() == expected);
+        client
+    });
     let (status, refusal) = server.try_post(CHAT, &ask(json!({})));
     assert!(status == 503 && refusal["error"]["type"] == "unavailable_error", "{refusal}");
+    // The one that waits is sent comments, so that no proxy takes it for dead.
+    let mut lines = BufReader::new(&clients[1]).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with(':')));
     drop(clients);
     wait_until(|| load() == [0, 0]);
 
@@ -390,8 +400,13 @@ fn sixteen_clients(backend: &str) -> Outcome {
         });
         joined(&server.stream(TEXT, &body), "/choices/0/text")
     };
+    // One request holds every seat until all the clients wait, so that they do run together.
+    let crowd = server.open(TEXT, &json!({"prompt": "a", "n": 16, "ignore_eos": true}));
+    wait_until(|| server.metric("requests_total") == 16);
     let together = thread::scope(|scope| {
         let clients = Vec::from_iter((0..16).map(|client| scope.spawn(move || text(client))));
+        wait_until(|| server.metric("requests_total") == 32);
+        drop(crowd);
         Vec::from_iter(clients.into_iter().map(|client| client.join().unwrap()))
     });
     assert_eq!(together, Vec::from_iter((0..16).map(text)));

@@ -49,7 +49,7 @@ impl Server {
         loop {
             assert!(stderr.read_line(&mut log).unwrap() > 0, "{log}");
             if let Some((_, address)) = log.split_once("listening on http://") {
-                let address = address.trim().replace("0.0.0.0", "127.0.0.1");
+                let address = address.trim().into();
                 return Self { address, log, process, _stderr: stderr };
             }
         }

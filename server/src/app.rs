@@ -49,6 +49,7 @@ impl App {
             .route("/metrics", get(info::metrics))
             .route_layer(middleware::from_fn_with_state(self, guard::key))
             .route("/health", get(info::health))
+            .route("/v1/health", get(info::health))
             .merge(page::router())
             .fallback(async |uri: Uri| {
                 ApiError::new(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
