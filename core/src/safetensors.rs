@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::file;
 use crate::formats::{BF16, F16, F32};
@@ -17,6 +18,9 @@ pub const INDEX: &str = "model.safetensors.index.json";
 
 /// The longest table that the format allows.
 const MAX_TABLE: u64 = 100_000_000;
+
+/// The longest table or index that is parsed. It has room for some 30,000 tensors.
+const MAX_JSON: usize = 4 << 20;
 
 /// A fault in a file. The message is complete: it names the cause and the way out.
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +54,7 @@ pub fn shards(index: &Path) -> Result<BTreeSet<String>, Error> {
         weight_map: BTreeMap<String, String>,
     }
     read(index, |bytes| {
-        let index: Index = serde_json::from_slice(bytes).map_err(damaged)?;
+        let index: Index = json(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?;
         let names = BTreeSet::from_iter(index.weight_map.into_values());
         match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
             Some(name) => Err(damaged(format!("the shard {name:?} is outside its folder"))),
@@ -95,7 +99,7 @@ fn parse(bytes: &Bytes) -> Result<Vec<Tensor>, String> {
     }
     let start = 8 + length as usize;
     let table = bytes.get(8..start).ok_or_else(|| truncated(start))?;
-    let Table { rows, .. } = serde_json::from_slice(table).map_err(damaged)?;
+    let Table { rows, .. } = json(table)?;
     let end = rows.values().map(|row| row.data_offsets.1).fold(0, usize::max).saturating_add(start);
     let data = bytes.slice(start..end).ok_or_else(|| truncated(end))?;
     rows.into_iter().map(|(name, row)| tensor(name, row, &data)).collect()
@@ -113,6 +117,16 @@ fn tensor(name: String, row: Row, data: &Bytes) -> Result<Tensor, String> {
         }
         _ => Err(damaged(format!("{name:?} has the shape {shape:?} and the bytes {start}..{end}"))),
     }
+}
+
+fn json<T: DeserializeOwned>(text: &[u8]) -> Result<T, String> {
+    if text.len() > MAX_JSON {
+        let length = text.len();
+        return Err(damaged(format!(
+            "it lists tensors in {length} bytes, and the limit is {MAX_JSON}"
+        )));
+    }
+    serde_json::from_slice(text).map_err(damaged)
 }
 
 fn damaged(fault: impl std::fmt::Display) -> String {

@@ -1,6 +1,10 @@
 //! GGUF files: round trips, and a clear message for each kind of bad file.
 
 use std::fs;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 
 use whipcrack_core::formats::{F32, Q8_0};
 use whipcrack_core::gguf::{self, Entry, Error, Gguf, Metadata, Writer};
@@ -140,11 +144,40 @@ fn other_files_and_versions_are_named() {
 #[test]
 fn contradictions_are_refused() {
     let damage = |marker, skip, patch| parse(patched(file(&metadata()), marker, skip, patch));
-    assert_says(damage("GGUF", 4, &[0xff; 8]), "tensors, and the limit is");
-    assert_says(damage("tokens", 8, &[0xff; 4]), "items in an array, and the limit is");
+    assert_says(damage("second", 24, &[0]), "\"second\" starts inside another");
+    assert_says(damage("second", 12, &[0]), "impossible shape [0, 32]");
     assert_says(damage("second", 4, &[33]), "rows of 33");
     assert_says(damage("second", 24, &[33]), "does not start at a multiple of 32");
     assert_says(damage("GGUF", 28, b"flag"), "the key \"flag\" occurs twice");
+}
+
+#[test]
+fn each_limit_is_named() {
+    let over = |marker: &str, skip: usize, count: u64| {
+        parse(patched(file(&metadata()), marker, skip, &count.to_le_bytes()))
+    };
+    assert_says(over("GGUF", 4, 65537), "65537 tensors, and the limit is 65536");
+    assert_says(over("GGUF", 12, 65537), "metadata keys, and the limit is 65536");
+    assert_says(over("GGUF", 20, 257), "bytes in a name, and the limit is 256");
+    assert_says(over("name", 4, u64::MAX), "bytes in a string, and the limit is 67108864");
+    assert_says(over("tokens", 8, 1 << 40), "items in arrays, and the limit is 8388608");
+    // Each array is within the limit here, and their sum is not.
+    assert_says(over("types", 8, 1 << 23), "8388610 items in arrays");
+    assert_says(over("tokens", 4, 9), "holds arrays");
+    assert_says(over("second", 0, 5), "dimensions in a tensor, and the limit is 4");
+    assert_says(over("second", 12, 1 << 58), "values in a tensor");
+    assert_says(over("second", 12, 1 << 59), "impossible shape");
+    assert_says(over("second", 24, u64::MAX - 31), "bytes before a tensor");
+
+    // Two of the longest strings, in memory that is never touched.
+    let (int, long) = (u32::to_le_bytes, u64::to_le_bytes);
+    let header = [&b"GGUF"[..], &int(3), &long(0), &long(2)].concat();
+    let pair = [&long(1)[..], b"k", &int(8), &long(64 << 20)].concat();
+    let mut bytes = vec![0; 129 << 20];
+    for (at, part) in [(0, &header), (24, &pair), (24 + pair.len() + (64 << 20), &pair)] {
+        bytes[at..][..part.len()].copy_from_slice(part);
+    }
+    assert_says(parse(bytes), "bytes of metadata, and the limit is 134217728");
 }
 
 #[test]
@@ -180,7 +213,7 @@ fn a_split_model_opens_from_any_part_and_names_a_bad_one() {
 
     save(2, 2, &["c"]);
     let (link, copy) = (folder.path().join("link"), folder.path().join("copy.gguf"));
-    std::os::unix::fs::symlink(path(1), &link).unwrap();
+    symlink(path(1), &link).unwrap();
     for path in [path(0), path(1), path(2), link] {
         let gguf = Gguf::open(&path).unwrap();
         assert_eq!(
@@ -204,7 +237,7 @@ fn any_path_to_a_file_opens_and_others_are_explained() {
     assert_says(Gguf::open(&path), "mon modèle: the file is empty");
     fs::write(&path, file(&metadata())).unwrap();
     let link = folder.path().join("link");
-    std::os::unix::fs::symlink(&path, &link).unwrap();
+    symlink(&path, &link).unwrap();
     assert_eq!(Gguf::open(&link).unwrap().tensors().len(), 3);
 }
 

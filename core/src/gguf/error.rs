@@ -44,7 +44,20 @@ pub enum Error {
     /// The file is for a big-endian machine.
     #[error("this is a big-endian GGUF file; download the little-endian one")]
     BigEndian,
-    /// The file contradicts itself or exceeds a limit.
+    /// The file has more of something than any real model has.
+    #[error(
+        "the file claims {count} {things}, and the limit is {limit}; it is probably damaged, so \
+         download it again"
+    )]
+    OverLimit {
+        /// How many it claims.
+        count: u64,
+        /// Of what.
+        things: &'static str,
+        /// How many it may have.
+        limit: usize,
+    },
+    /// The file contradicts itself.
     #[error("the file is damaged: {0}; download it again")]
     Damaged(String),
     /// The file is one part of several, and its name does not lead to the others.

@@ -3,6 +3,7 @@
 //! Versions 2 and 3 are read and version 3 is written, little-endian only. Tensors borrow from
 //! the mapped file, so opening one reads no weights.
 
+mod cursor;
 mod error;
 mod metadata;
 mod read;

@@ -3,44 +3,16 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::value::Wire;
+use super::cursor::{Cursor, KEYS, NAME, OFFSET, RANK, TENSORS, VALUES};
+use super::value::{Value, Wire};
 use super::{Error, Gguf, MAGIC, Metadata, Unsupported};
 use crate::formats::{self, Format};
 use crate::tensor::{Bytes, Tensor};
-
-/// No tensor has more values, or starts further into the data. Sums of such sizes cannot overflow.
-const MAX_SIZE: usize = usize::MAX >> 4;
 
 /// ggml's types by their numbers, with `-` for those that it has withdrawn.
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K \
     IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - \
     TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0";
-
-/// A position in a file.
-pub(super) struct Cursor<'a> {
-    bytes: &'a [u8],
-    at: usize,
-    /// The part of the file that is being read, for errors.
-    part: &'static str,
-}
-
-impl Cursor<'_> {
-    /// The next `length` bytes.
-    pub fn take(&mut self, length: usize) -> Result<&[u8], Error> {
-        let (start, expected, actual) = (self.at, self.at + length, self.bytes.len());
-        self.at = expected;
-        let part = self.part;
-        self.bytes.get(start..expected).ok_or(Error::Truncated { part, expected, actual })
-    }
-
-    /// The next 64 bits, as a number of `things` that must not exceed `limit`.
-    pub fn count(&mut self, things: &str, limit: usize) -> Result<usize, Error> {
-        let count = u64::read(self)?;
-        usize::try_from(count).ok().filter(|&count| count <= limit).ok_or_else(|| {
-            Error::Damaged(format!("it claims {count} {things}, and the limit is {limit}"))
-        })
-    }
-}
 
 /// A row of the tensor table.
 struct Row {
@@ -53,23 +25,26 @@ struct Row {
 }
 
 pub(super) fn parse(bytes: &Bytes) -> Result<Gguf, Error> {
-    let cursor = &mut Cursor { bytes, at: 0, part: "header" };
-    let version = version(cursor)?;
-    let tensor_count = cursor.count("tensors", 1 << 20)?;
-    let key_count = cursor.count("metadata keys", 1 << 16)?;
+    let cursor = &mut Cursor::new(bytes);
+    let version = version(bytes, cursor)?;
+    let (tensor_count, key_count) = (cursor.count(TENSORS)?, cursor.count(KEYS)?);
 
+    // The metadata can be large, so it is copied only after all limits are known to be kept.
     cursor.part = "metadata";
-    let pairs = (0..key_count).map(|_| Ok((String::read(cursor)?, Wire::read(cursor)?)));
+    let again = &mut cursor.clone();
+    (0..key_count).try_for_each(|_| cursor.text(NAME).and_then(|_| Value::skip(cursor)))?;
+    cursor.part = "tensor table";
+    let rows: Vec<Row> = (0..tensor_count).map(|_| row(cursor)).collect::<Result<_, _>>()?;
+    require_unique("tensor", rows.iter().map(|row| row.name.as_str()))?;
+
+    let pairs = (0..key_count).map(|_| Ok((again.name()?, Value::read(again)?)));
     let metadata = Metadata { pairs: pairs.collect::<Result<_, Error>>()? };
     require_unique("key", metadata.iter().map(|(key, _)| key))?;
     let alignment = super::alignment(&metadata)?;
+    require_apart(&rows, alignment)?;
 
-    cursor.part = "tensor table";
-    let rows: Vec<_> =
-        (0..tensor_count).map(|_| row(cursor, alignment)).collect::<Result<_, _>>()?;
-    require_unique("tensor", rows.iter().map(|row| row.name.as_str()))?;
-
-    let start = cursor.at.next_multiple_of(alignment);
+    // The limits keep these sums far from overflowing.
+    let start = cursor.position().next_multiple_of(alignment);
     let expected = start + rows.iter().map(|row| row.range.end).max().unwrap_or(0);
     let truncated = || Error::Truncated { part: "tensor data", expected, actual: bytes.len() };
     let (mut tensors, mut unsupported) = (Vec::new(), Vec::new());
@@ -85,8 +60,7 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Gguf, Error> {
 }
 
 /// Reads the magic number and the version.
-fn version(cursor: &mut Cursor) -> Result<u32, Error> {
-    let bytes = cursor.bytes;
+fn version(bytes: &[u8], cursor: &mut Cursor) -> Result<u32, Error> {
     if bytes.is_empty() || !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Error::NotGguf(crate::file::failed_download(bytes).unwrap_or(match bytes {
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
@@ -107,32 +81,51 @@ fn version(cursor: &mut Cursor) -> Result<u32, Error> {
     }
 }
 
-fn row(cursor: &mut Cursor, alignment: usize) -> Result<Row, Error> {
-    let name = String::read(cursor)?;
-    let damaged = |fault: String| Error::Damaged(format!("the tensor {name:?} {fault}"));
-    let rank = u32::read(cursor)?;
-    if rank > 4 {
-        return Err(damaged(format!("has {rank} dimensions, and the limit is 4")));
-    }
-    let shape = (0..rank).map(|_| cursor.count("values in a tensor", MAX_SIZE));
-    let mut shape = shape.collect::<Result<Vec<_>, _>>()?;
+fn row(cursor: &mut Cursor) -> Result<Row, Error> {
+    let name = cursor.name()?;
+    let rank = RANK.check(u32::read(cursor)?.into())?;
+    let mut shape: Vec<usize> =
+        (0..rank).map(|_| cursor.count(VALUES)).collect::<Result<_, _>>()?;
     shape.reverse();
     let id = u32::read(cursor)?;
-    let offset = cursor.count("bytes before a tensor", MAX_SIZE)?;
+    let offset = cursor.count(OFFSET)?;
 
-    let values = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-    let Some(values @ 1..=MAX_SIZE) = values else {
-        return Err(damaged(format!("has the impossible shape {shape:?}")));
+    let values = shape.iter().try_fold(1_u64, |product, &size| product.checked_mul(size as u64));
+    let Some(values @ 1..) = values else {
+        return Err(damaged(&name, format!("has the impossible shape {shape:?}")));
     };
-    if !offset.is_multiple_of(alignment) {
-        return Err(damaged(format!("does not start at a multiple of {alignment} bytes")));
-    }
+    let values = VALUES.check(values)?;
     let (format, width) = (formats::by_id(id), shape.last().copied().unwrap_or(1));
     if let Some(format) = format.filter(|format| !width.is_multiple_of(format.block)) {
-        return Err(damaged(format!("has rows of {width}, which {format:?} blocks cannot fill")));
+        let fault = format!("has rows of {width}, which {format:?} blocks cannot fill");
+        return Err(damaged(&name, fault));
     }
     let range = offset..offset + format.map_or(0, |format| format.size_of(values));
     Ok(Row { name, shape, format: format.ok_or(id), range })
+}
+
+/// Tensors that shared their bytes would let a small file ask for any amount of memory.
+fn require_apart(rows: &[Row], alignment: usize) -> Result<(), Error> {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by_key(|row| row.range.start);
+    let mut end = 0;
+    for Row { name, range, .. } in rows {
+        if !range.start.is_multiple_of(alignment) {
+            return Err(damaged(
+                name,
+                format!("does not start at a multiple of {alignment} bytes"),
+            ));
+        }
+        if range.start < end {
+            return Err(damaged(name, "starts inside another".into()));
+        }
+        end = range.end;
+    }
+    Ok(())
+}
+
+fn damaged(tensor: &str, fault: String) -> Error {
+    Error::Damaged(format!("the tensor {tensor:?} {fault}"))
 }
 
 fn require_unique<'a>(kind: &str, mut names: impl Iterator<Item = &'a str>) -> Result<(), Error> {

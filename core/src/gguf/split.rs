@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::cursor::TENSORS;
 use super::{Error, Gguf};
 
 /// The names of all the parts, in order, of the file with this name. A whole file is its only part.
@@ -40,6 +41,8 @@ pub(super) fn join(path: &Path, count: usize) -> Result<Gguf, Error> {
             whole.tensors.push(tensor);
         }
         whole.unsupported.extend(unsupported);
+        let so_far = whole.tensors.len() + whole.unsupported.len();
+        TENSORS.check(so_far as u64).map_err(|cause| cause.in_file(path))?;
     }
     let found = whole.tensors.len() + whole.unsupported.len();
     if let Ok(stated) = whole.metadata.get::<usize>("split.tensors.count")

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Error;
-use super::read::Cursor;
+use super::cursor::{Cursor, STRING};
 
 /// The type number of arrays, whose items are of any one other type.
 const ARRAY: u32 = 9;
@@ -12,6 +12,11 @@ const ARRAY: u32 = 9;
 pub(super) trait Wire: Sized {
     fn read(cursor: &mut Cursor) -> Result<Self, Error>;
     fn write(&self, out: &mut Vec<u8>);
+
+    /// Fails as `read` would, but allocates nothing.
+    fn skip(cursor: &mut Cursor) -> Result<(), Error> {
+        Self::read(cursor).map(drop)
+    }
 }
 
 macro_rules! numbers {
@@ -44,8 +49,11 @@ impl Wire for bool {
 impl Wire for String {
     /// Some published vocabularies hold a few tokens that are not UTF-8, so those are tolerated.
     fn read(cursor: &mut Cursor) -> Result<Self, Error> {
-        let length = cursor.count("bytes in a string", 1 << 27)?;
-        Ok(String::from_utf8_lossy(cursor.take(length)?).into_owned())
+        Ok(String::from_utf8_lossy(cursor.text(STRING)?).into_owned())
+    }
+
+    fn skip(cursor: &mut Cursor) -> Result<(), Error> {
+        cursor.text(STRING).map(drop)
     }
 
     fn write(&self, out: &mut Vec<u8>) {
@@ -57,7 +65,11 @@ impl Wire for String {
 impl<T: Wire> Wire for Vec<T> {
     /// Grows as items are read: a length alone allocates nothing.
     fn read(cursor: &mut Cursor) -> Result<Self, Error> {
-        (0..cursor.count("items in an array", 1 << 24)?).map(|_| T::read(cursor)).collect()
+        (0..cursor.items()?).map(|_| T::read(cursor)).collect()
+    }
+
+    fn skip(cursor: &mut Cursor) -> Result<(), Error> {
+        (0..cursor.items()?).try_for_each(|_| T::skip(cursor))
     }
 
     fn write(&self, out: &mut Vec<u8>) {
@@ -102,9 +114,20 @@ macro_rules! values {
                     $($id => Wire::read(cursor).map(Self::$variant),)*
                     ARRAY => match u32::read(cursor)? {
                         $($id => Wire::read(cursor).map(Array::$variant).map(Self::Array),)*
-                        id => Err(Error::Damaged(format!("an array has items of type {id}"))),
+                        id => Err(bad_type(id)),
                     },
-                    id => Err(Error::Damaged(format!("a metadata value has type {id}"))),
+                    id => Err(bad_type(id)),
+                }
+            }
+
+            fn skip(cursor: &mut Cursor) -> Result<(), Error> {
+                match u32::read(cursor)? {
+                    $($id => <$type>::skip(cursor),)*
+                    ARRAY => match u32::read(cursor)? {
+                        $($id => Vec::<$type>::skip(cursor),)*
+                        id => Err(bad_type(id)),
+                    },
+                    id => Err(bad_type(id)),
                 }
             }
 
@@ -144,6 +167,13 @@ impl From<usize> for Value {
     fn from(size: usize) -> Self {
         u32::try_from(size).map_or(Self::U64(size as u64), Self::U32)
     }
+}
+
+fn bad_type(id: u32) -> Error {
+    Error::Damaged(match id {
+        ARRAY => "an array in its metadata holds arrays".into(),
+        _ => format!("a metadata value has type {id}"),
+    })
 }
 
 fn tagged(types: &[u32], value: &impl Wire, out: &mut Vec<u8>) {

@@ -9,6 +9,7 @@ use crate::models::Family;
 /// Far above any real model's, and low enough that products of two fit 64 bits.
 const LARGEST_SIZE: usize = 1 << 24;
 const MOST_LAYERS: usize = 1024;
+const EPSILON: &str = "attention.layer_norm_rms_epsilon";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Config {
@@ -72,13 +73,17 @@ impl Config {
             let (ffn, kv_heads, slides) = (ffn[n], kv_heads[n], pattern[n]);
             LayerConfig { ffn, kv_heads, head_size: rope.size(), slides }
         };
+        let epsilon: f32 = gguf.metadata.get(&keys.full(EPSILON))?;
+        if !(0.0..=1.0).contains(&epsilon) {
+            return Err(keys.malformed(EPSILON, epsilon));
+        }
         Ok(Self {
             layers: (0..count).map(layer).collect(),
             width,
             heads,
             vocabulary: embeddings.rows(),
             trained_context: keys.size("context_length", None)?,
-            epsilon: gguf.metadata.get(&keys.full("attention.layer_norm_rms_epsilon"))?,
+            epsilon,
             rope,
             sliding,
         })

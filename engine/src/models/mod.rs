@@ -5,6 +5,8 @@ mod gemma4;
 mod llama;
 mod qwen2;
 mod qwen3;
+#[cfg(test)]
+mod tests;
 
 use whipcrack_core::graph::Value;
 

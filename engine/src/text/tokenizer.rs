@@ -15,6 +15,9 @@ use super::{
     vocabulary::{Kind, Vocabulary},
 };
 
+/// Of all markers together. Their finder takes some tens of bytes for each of these.
+const MOST_MARKER_BYTES: usize = 1 << 20;
+
 enum Model {
     Bpe(Box<Bpe>),
     SentencePiece(Box<SentencePiece>),
@@ -81,6 +84,12 @@ impl Tokenizer {
         let ends = declared_ends.iter().flatten().chain(vocabulary.ends()).copied().collect();
 
         let markers: Vec<u32> = vocabulary.markers().collect();
+        let spelled: usize = markers.iter().map(|&token| vocabulary.spelling(token).len()).sum();
+        if spelled > MOST_MARKER_BYTES {
+            return Err(TextError::Vocabulary(format!(
+                "its control tokens take {spelled} bytes, and the limit is {MOST_MARKER_BYTES}"
+            )));
+        }
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .kind(Some(AhoCorasickKind::ContiguousNFA))
