@@ -11,7 +11,7 @@ use minijinja::Value;
 use serde_json::{Map, Value as Json};
 use whipcrack_core::gguf::Metadata;
 
-use super::{Message, TextError, Tokenizer, jinja::Jinja};
+use super::{Message, TextError, Tokenizer, jinja::Jinja, jinja::Size};
 
 /// The variables of a rendering that come from the conversation.
 type Context = Map<String, Json>;
@@ -28,10 +28,12 @@ impl ChatTemplate {
     /// Compiles the template that a model carries. A base model has none.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>, TextError> {
         let source = metadata.optional::<&str>("tokenizer.chat_template")?;
-        let compile = |source: &str| {
-            Ok(Self { jinja: Jinja::compile(source)?, source: source.into(), thinking: None })
-        };
-        source.filter(|source| !source.trim().is_empty()).map(compile).transpose()
+        source.filter(|source| !source.trim().is_empty()).map(Self::compile).transpose()
+    }
+
+    /// Compiles a template of the caller's own.
+    pub fn compile(source: &str) -> Result<Self, TextError> {
+        Ok(Self { jinja: Jinja::compile(source)?, source: source.into(), thinking: None })
     }
 
     /// Asks the model to think before it answers, or not to, if its template offers the choice.
@@ -113,7 +115,11 @@ impl ChatTemplate {
             ("documents", ().into()),
         ];
         let given = context.iter().map(|(name, json)| (name.as_str(), to_jinja(json, prepare)));
-        self.jinja.render(Value::from_pairs(defaults.into_iter().chain(given)))
+        let size = Size {
+            messages: context.get("messages").and_then(Json::as_array).map_or(0, Vec::len),
+            bytes: context.values().map(|json| json.to_string().len()).sum(),
+        };
+        self.jinja.render(Value::from_pairs(defaults.into_iter().chain(given)), size)
     }
 
     fn unused_character(&self, context: &Context) -> Result<char, TextError> {

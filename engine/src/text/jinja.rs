@@ -1,15 +1,34 @@
 //! Jinja as transformers sets it up for chat templates, with a bound on the work of a rendering.
 
 use minijinja::{
-    AutoEscape, Environment, Error, ErrorKind, Value, syntax::SyntaxConfig, value::ValueKind,
+    AutoEscape, Environment, Error, ErrorKind, State, Value, syntax::SyntaxConfig, value::ValueKind,
 };
 use regex_automata::meta::Regex;
 
-use super::{TextError, json::tojson};
+use super::{TextError, json::tojson, nesting};
 
-/// A rendering may run this many instructions, or make 64 times as many bytes. Templates come
-/// from downloaded files, and a usual one fits a megabyte of conversation in it.
-const FUEL: u64 = 20_000_000;
+/// Templates come from downloaded files. The longest real ones are a tenth of this.
+const MOST_SOURCE_BYTES: usize = 256 << 10;
+
+/// How much there is to render, which sets what a rendering may cost.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub messages: usize,
+    /// Of all variables, as JSON.
+    pub bytes: usize,
+}
+
+impl Size {
+    /// A rendering may run this many instructions, or make 64 times as many bytes. Some templates
+    /// look through all messages for each one.
+    fn fuel(self) -> u64 {
+        (1_000_000 + 10_000 * self.messages as u64 + 16 * self.bytes as u64).min(20_000_000)
+    }
+
+    fn longest_prompt(self) -> usize {
+        MOST_SOURCE_BYTES + 16 * self.bytes
+    }
+}
 
 const NAME: &str = "template";
 
@@ -19,12 +38,15 @@ pub struct Jinja(Environment<'static>);
 
 impl Jinja {
     pub fn compile(source: &str) -> Result<Self, TextError> {
+        within("it", source.len(), MOST_SOURCE_BYTES)?;
         let mut jinja = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        jinja.set_syntax(syntax.map_err(explain)?);
+        let syntax = syntax.map_err(explain)?;
+        let source = nesting::bounded(&normalize(source), syntax.clone()).map_err(explain)?;
+        jinja.set_syntax(syntax);
         jinja.set_auto_escape_callback(|_| AutoEscape::None);
-        jinja.set_fuel(Some(FUEL));
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.set_unknown_method_callback(python_method);
+        jinja.add_filter(nesting::SHALLOW, nesting::shallow);
         jinja.add_filter("tojson", tojson);
         jinja.add_test("iterable", is_collection);
         jinja.add_test("sequence", is_collection);
@@ -32,13 +54,22 @@ impl Jinja {
         jinja.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
         });
-        jinja.add_template_owned(NAME, normalize(source)).map_err(explain)?;
+        jinja.add_template_owned(NAME, source).map_err(explain)?;
         Ok(Self(jinja))
     }
 
-    pub fn render(&self, context: Value) -> Result<String, TextError> {
-        self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(explain)
+    pub fn render(&self, context: Value, size: Size) -> Result<String, TextError> {
+        let mut jinja = self.0.clone();
+        jinja.set_fuel(Some(size.fuel()));
+        let prompt = jinja.get_template(NAME).and_then(|it| it.render(context)).map_err(explain)?;
+        within("its prompt", prompt.len(), size.longest_prompt()).map(|()| prompt)
     }
+}
+
+fn within(what: &str, bytes: usize, limit: usize) -> Result<(), TextError> {
+    let fault =
+        || TextError::Template(format!("{what} has {bytes} bytes, and the limit is {limit}"));
+    (bytes <= limit).then_some(()).ok_or_else(fault)
 }
 
 /// Gives every line the same ending, as Jinja does, and turns `generation` blocks, which only
@@ -54,6 +85,19 @@ fn normalize(source: &str) -> String {
         done = found.end();
     }
     (normal + &source[done..]).replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// The pieces of a string take many times its room, and would be paid for only once they exist.
+fn python_method(
+    state: &mut State,
+    value: &Value,
+    name: &str,
+    arguments: &[Value],
+) -> Result<Value, Error> {
+    if let Some(text) = value.as_str().filter(|_| name.contains("split")) {
+        state.consume_fuel(text.len() as u64 / 2)?;
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments)
 }
 
 /// What Python can both iterate and index: text and maps too, but not `None`.

@@ -14,6 +14,7 @@ mod jinja;
 mod json;
 mod merge;
 mod message;
+mod nesting;
 mod reply;
 mod scanner;
 mod sentencepiece;
@@ -62,7 +63,7 @@ pub enum TextError {
     #[error("the model's vocabulary is damaged: {0}; download or convert the model again")]
     Vocabulary(String),
     /// The chat template does not compile, fails, or refuses the conversation.
-    #[error("the model's chat template failed: {0}; change the messages or use a raw prompt")]
+    #[error("the chat template failed: {0}; change the messages or use a raw prompt")]
     Template(String),
     /// A tool cannot be offered to the model.
     #[error("the tool {name:?} cannot be called: {fault}")]

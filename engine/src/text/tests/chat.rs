@@ -137,6 +137,17 @@ fn a_failing_template_is_an_error() {
             "failed: Roles must alternate (line 2)",
         ),
         ("{% if %}", "syntax error"),
+        (&"a".repeat(262_145), "it has 262145 bytes, and the limit is"),
+        ("{{ 'a' * 1000000 }}", "its prompt has 1000000 bytes, and the limit is"),
+        ("{% set s = 'a' * 99000000 %}", too_much),
+        ("{% set s = ('a ' * 2000000).split() %}", too_much),
+        (&format!("{{{{ x{} }}}}", ".x".repeat(100_000)), "over 1024 tokens in a tag"),
+        (&format!("{{% if x %}}{}", "{% elif x %}".repeat(20_000)), "over 256 `elif`"),
+        ("{% set n = namespace() %}{% set n.me = {'a': [n]} %}{{ n }}", "is given another"),
+        (
+            "{% set n = namespace(l=[]) %}{% for i in range(99999) %}{%- set n.l = n.l, -%}{% endfor %}",
+            "nested too deeply",
+        ),
         ("{{ missing() }}", "unknown function"),
         ("{% include 'other' %}", "syntax error"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
@@ -158,4 +169,12 @@ fn a_failing_template_is_an_error() {
         let message = render(source).unwrap_err().to_string();
         assert!(message.contains(cause), "{source}: {message}");
     }
+}
+
+#[test]
+fn a_long_conversation_may_take_more_work() {
+    let source = "{% for m in messages %}{% for n in messages %}{% if n.role == m.content %}!\
+        {% endif %}{% endfor %}{{ m.content }}{% endfor %}";
+    let (template, messages) = (compile(source).unwrap(), vec![Message::user("a"); 600]);
+    assert_eq!(template.render(&load(&bpe("gpt-2")), &messages).unwrap(), "a".repeat(600));
 }

@@ -1,0 +1,75 @@
+//! Bounds on how deeply a template nests, in its source and in the values that it builds.
+//!
+//! MiniJinja bounds brackets and blocks. But it also recurses along a chain such as `a + b + c` or
+//! a run of `elif`, and through a value as it prints or drops it, and would overflow the stack.
+
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{Error, State, Value};
+
+use super::jinja::failure;
+
+const MOST_TOKENS_IN_A_TAG: usize = 1024;
+const MOST_ELIFS: usize = 256;
+const DEEPEST_VALUE: usize = 128;
+
+/// The name of [`shallow`] as a filter.
+pub const SHALLOW: &str = "_shallow";
+
+/// Refuses a source with a long chain. Only a namespace carries a value from one turn of a loop to
+/// the next, so each `set a.b = c` comes back as `set a.b = (c) | _shallow`.
+pub fn bounded(source: &str, syntax: SyntaxConfig) -> Result<String, Error> {
+    let (mut result, mut done, mut elifs) = (String::new(), 0, 0);
+    // The tokens of the current tag, each with where it ends.
+    let mut tag: Vec<(Token, usize)> = Vec::new();
+    for token in tokenize(source, false, syntax) {
+        let (token, span) = token?;
+        match token {
+            Token::BlockStart | Token::VariableStart => tag.clear(),
+            Token::Ident("elif") => elifs += 1,
+            Token::BlockEnd => {
+                if let Some([start, end]) = stored_in_namespace(&tag) {
+                    let (before, value) = (&source[done..start], &source[start..end]);
+                    result += &format!("{before}({value}) | {SHALLOW}");
+                    done = end;
+                }
+            }
+            _ => tag.push((token, span.end_offset as usize)),
+        }
+        if tag.len() > MOST_TOKENS_IN_A_TAG || elifs > MOST_ELIFS {
+            return Err(failure(format!(
+                "it has over {MOST_TOKENS_IN_A_TAG} tokens in a tag, or over {MOST_ELIFS} `elif`"
+            )));
+        }
+    }
+    Ok(result + &source[done..])
+}
+
+/// Where the value starts and ends, if a tag is like `set a.b = c`.
+fn stored_in_namespace(tag: &[(Token, usize)]) -> Option<[usize; 2]> {
+    let [(Token::Ident("set"), _), rest @ .., (_, end)] = tag else { return None };
+    let sign = rest.iter().position(|(token, _)| matches!(token, Token::Assign | Token::Pipe))?;
+    let is_dotted = rest[..sign].iter().any(|(token, _)| matches!(token, Token::Dot));
+    (is_dotted && matches!(rest[sign].0, Token::Assign)).then_some([rest[sign].1, *end])
+}
+
+/// The value, unless it is too deep or holds a namespace, which could come to hold itself.
+pub fn shallow(state: &State, value: Value) -> Result<Value, Error> {
+    check(state, &value, 0).map(|()| value)
+}
+
+fn check(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+    let Some(object) = value.as_object() else { return Ok(()) };
+    if depth > DEEPEST_VALUE || object.type_name().ends_with("::Namespace") {
+        return Err(failure("a namespace is given another, or a value nested too deeply"));
+    }
+    for item in value.try_iter().into_iter().flatten() {
+        state.consume_fuel(1)?;
+        check(state, &item, depth + 1)?;
+        if value.kind() == ValueKind::Map {
+            check(state, &value.get_item(&item)?, depth + 1)?;
+        }
+    }
+    Ok(())
+}
