@@ -9,6 +9,8 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
+use crate::draft::Draft;
+
 /// A folder of entries.
 #[derive(Clone, Debug)]
 pub struct Cache(Option<PathBuf>);
@@ -61,11 +63,10 @@ impl Cache {
 fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut file = Draft::new(path)?;
     file.write_all(&Sha256::digest(contents))?;
     file.write_all(contents)?;
-    file.persist(path)?;
-    Ok(())
+    file.finish_unsynced()
 }
 
 #[cfg(test)]
@@ -97,6 +98,23 @@ mod tests {
             assert_eq!(fetch(&cache, &[b"key"], "again"), b"again");
             assert_eq!(cache.get(&[b"key"]).unwrap(), b"again");
         }
+    }
+
+    #[test]
+    fn rival_writers_never_show_a_reader_less_than_a_whole_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, entries) = (&Cache::at(folder.path()), &[vec![1; 50_000], vec![2; 30_000]]);
+        std::thread::scope(|scope| {
+            for entry in entries {
+                scope.spawn(move || {
+                    for _ in 0..50 {
+                        write(&cache.path(&[]).unwrap(), entry).unwrap();
+                        assert!(entries.contains(&cache.get(&[]).unwrap()));
+                    }
+                });
+            }
+        });
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 pub mod backend;
 pub mod cache;
+pub mod draft;
 pub mod expr;
 mod file;
 pub mod formats;

@@ -298,11 +298,39 @@ fn a_gguf_file_converts_like_its_checkpoint_but_not_onto_itself() {
     assert_eq!(a.metadata, b.metadata);
     assert!(a.tensors().iter().map(|t| &*t.data).eq(b.tensors().iter().map(|t| &*t.data)));
 
+    #[cfg(unix)]
     std::os::unix::fs::symlink(&file, &link).unwrap();
+    #[cfg(windows)]
+    std::os::windows::fs::symlink_file(&file, &link).unwrap();
     let onto = |out| convert(&file, out, FileType::F16, &mut |_, _| {}).map_err(|e| e.to_string());
     assert_says(onto(&link), "is the source");
     assert_says(onto(folder.path()), "not a regular file");
     assert_says(onto(&folder.path().join("absent/out")), "cannot write");
+
+    let onto = |src: &Path, out: &str| {
+        convert(src, &folder.path().join(out), FileType::F16, &mut |_, _| {})
+            .map_err(|e| e.to_string())
+    };
+    assert_says(onto(folder.path(), "model.safetensors"), "a part of it");
+    assert_says(onto(folder.path(), "config.json"), "a part of it");
+    let parts = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
+    fs::rename(&file, folder.path().join(parts[1])).unwrap();
+    assert_says(onto(&folder.path().join(parts[0]), parts[1]), "a part of it");
+}
+
+#[test]
+fn descriptions_saved_on_windows_convert_alike() {
+    let folder = save(&Checkpoint::new(1, 32), 2);
+    let expected = try_convert(folder.path(), FileType::F16).unwrap();
+    let marked = |name: &str| {
+        format!("\u{feff}{}\r\n", fs::read_to_string(folder.path().join(name)).unwrap())
+    };
+    for name in ["tokenizer.json", "model.safetensors.index.json"] {
+        fs::write(folder.path().join(name), marked(name)).unwrap();
+    }
+    let wide: Vec<u8> = marked("config.json").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(folder.path().join("config.json"), wide).unwrap();
+    assert_eq!(try_convert(folder.path(), FileType::F16).unwrap().metadata, expected.metadata);
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! A Hugging Face checkpoint, as the metadata and the weights of a GGUF file.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -16,6 +14,7 @@ use super::config::Config;
 use super::dialect::Dialect;
 use super::{Error, Keys, Weight, vocabulary};
 use crate::models::{self, Family};
+use crate::read_text;
 
 /// The folder that describes a checkpoint.
 #[derive(Clone, Copy)]
@@ -148,10 +147,8 @@ fn weights(family: &Family, config: &Config, tensors: Vec<Tensor>) -> Result<Vec
 impl Folder<'_> {
     /// The text of a file that may be absent.
     pub fn text(self, name: &str) -> Result<Option<String>, Error> {
-        match fs::read_to_string(self.0.join(name)) {
-            Err(e) if e.kind() == ErrorKind::NotFound => Ok(None),
-            text => text.map(Some).map_err(|e| self.fault(name, e)),
-        }
+        let path = self.0.join(name);
+        Ok(path.exists().then(|| read_text(&path)).transpose()?)
     }
 
     /// The contents of a JSON file that may be absent.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use whipcrack_core::{gguf, safetensors};
 
 use super::FileType;
+use crate::TextError;
 
 /// A failed conversion. The message is complete: it names the cause and the way out.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +25,9 @@ pub enum Error {
         /// What is wrong with it.
         fault: String,
     },
+    /// One of those files is not text, or cannot be read.
+    #[error(transparent)]
+    Text(#[from] TextError),
     /// The checkpoint's files disagree.
     #[error("the checkpoint {0}; download the model's whole folder again")]
     Inconsistent(String),
@@ -46,8 +50,8 @@ pub enum Error {
         all = Vec::from_iter(FileType::ALL.iter().map(FileType::to_string)).join(", ")
     )]
     UnknownType(String),
-    /// The output is the source.
-    #[error("{} is the source; name another output file", .0.display())]
+    /// The output is one of the source's files.
+    #[error("{} is the source, or a part of it; name another output file", .0.display())]
     SameFile(PathBuf),
     /// The output cannot be written.
     #[error("cannot write {}: {cause}; choose another place, or make room", path.display())]

@@ -12,12 +12,12 @@ mod rope;
 mod vocabulary;
 mod weight;
 
-use std::fs::{self, Permissions};
-use std::io::{self, BufWriter};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::fs;
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
 
-use whipcrack_core::gguf::{Entry, Gguf, Metadata, Writer};
+use whipcrack_core::draft::Draft;
+use whipcrack_core::gguf::{self, Entry, Gguf, Metadata, Writer};
 
 pub(crate) use self::checkpoint::check_family;
 use self::config::Keys;
@@ -39,13 +39,11 @@ pub fn convert(
     kind: FileType,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<(), Error> {
-    if fs::canonicalize(src).is_ok_and(|src| fs::canonicalize(out).is_ok_and(|out| src == out)) {
+    if is_part_of(src, out) {
         return Err(Error::SameFile(out.into()));
     }
     let cannot_write = |cause| Error::Write { path: out.into(), cause };
-    if out.exists() && !out.is_file() {
-        return Err(cannot_write(io::Error::other("it is not a regular file")));
-    }
+    let mut file = Draft::new(out).map_err(cannot_write)?;
     let (mut metadata, weights) = read(src)?;
     metadata.insert("general.file_type", kind.id());
     metadata.insert("general.quantization_version", 2_u32);
@@ -56,13 +54,7 @@ pub fn convert(
         shape: &tensor.shape,
     }));
 
-    let file = tempfile::Builder::new()
-        .prefix("converting-")
-        .suffix(".partial")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder_of(out))
-        .map_err(|cause| cannot_write(cause.kind().into()))?;
-    let stream = BufWriter::new(file.as_file());
+    let stream = BufWriter::new(&mut file);
     let mut writer = Writer::new(stream, &metadata, &entries).map_err(cannot_write)?;
     let size = |entry: &Entry| entry.format.size_of(entry.shape.iter().product()) as u64;
     let (mut done, total) = (0, entries.iter().map(size).sum());
@@ -75,16 +67,34 @@ pub fn convert(
             progress(done, total);
         }
     }
-    writer.finish().and_then(|stream| stream.get_ref().sync_all()).map_err(cannot_write)?;
-    file.persist(out).map(drop).map_err(|failure| cannot_write(failure.error))
+    writer.finish().map_err(cannot_write)?;
+    file.finish().map_err(cannot_write)
+}
+
+/// Whether `out` is the source, another part of it, or one of the files of its checkpoint.
+fn is_part_of(src: &Path, out: &Path) -> bool {
+    let Ok(out) = out.canonicalize() else { return false };
+    let files: Vec<PathBuf> = match checkpoint_folder(src) {
+        Some(folder) => {
+            let is_read = |file: &PathBuf| {
+                ["safetensors", "json", "jinja"]
+                    .iter()
+                    .any(|end| file.extension() == Some(end.as_ref()))
+            };
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.map(|entry| entry.path()).filter(is_read).collect()
+        }
+        None => match src.to_str() {
+            Some(name) => gguf::parts(name).into_iter().map(PathBuf::from).collect(),
+            None => vec![src.into()],
+        },
+    };
+    files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == out))
 }
 
 fn read(src: &Path) -> Result<(Metadata, Vec<Weight>), Error> {
-    if src.is_dir() {
-        return checkpoint::read(src, src);
-    }
-    if src.is_file() && src.extension().is_some_and(|extension| extension == "safetensors") {
-        return checkpoint::read(folder_of(src), src);
+    if let Some(folder) = checkpoint_folder(src) {
+        return checkpoint::read(folder, src);
     }
     let gguf = Gguf::open(src)?;
     gguf.require_supported()?;
@@ -93,6 +103,10 @@ fn read(src: &Path) -> Result<(Metadata, Vec<Weight>), Error> {
     Ok((gguf.metadata, weights))
 }
 
-fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+/// The folder of the checkpoint that `src` is, or is a file of.
+fn checkpoint_folder(src: &Path) -> Option<&Path> {
+    if src.is_file() && src.extension().is_some_and(|extension| extension == "safetensors") {
+        return src.parent().filter(|folder| !folder.as_os_str().is_empty()).or(Some(".".as_ref()));
+    }
+    src.is_dir().then_some(src)
 }

@@ -5,9 +5,15 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
+use std::io::Write;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Component, Path, PathBuf};
 
 use hf_hub::{Cache, CacheRepo, Repo};
+use whipcrack_core::draft::Draft;
 use whipcrack_core::safetensors::{self, INDEX, SINGLE};
 
 use super::client::{Client, Listing};
@@ -16,6 +22,8 @@ use crate::convert::{self, FileType};
 
 /// The files besides `config.json` and the weights that a conversion reads, where they exist.
 const DESCRIPTIONS: [&str; 3] = ["tokenizer_config.json", "chat_template.jinja", "tokenizer.json"];
+
+const NEWEST: &str = "refs/main";
 
 pub struct Repository<'a> {
     id: &'a str,
@@ -62,7 +70,12 @@ impl<'a> Repository<'a> {
         if self.newest().as_ref() == Some(&revision.commit) {
             return Ok(());
         }
-        self.cache.create_ref(&revision.commit).map_err(Error::at(&self.downloads))
+        let path = &self.downloads.join(NEWEST);
+        make_folder_of(path)?;
+        let mut file = Draft::new(path).map_err(Error::at(path))?;
+        file.write_all(revision.commit.as_bytes())
+            .and_then(|()| file.finish())
+            .map_err(Error::at(path))
     }
 
     /// The revisions that either cache has files of, newest first.
@@ -110,12 +123,6 @@ impl<'a> Repository<'a> {
         let checkpoint = self.checkpoint(revision, progress)?;
 
         let _lock = lock(&folder.join("lock"))?;
-        let killed = |file: &&PathBuf| file.extension().is_some_and(|end| end == "partial");
-        entries(&folder)
-            .iter()
-            .filter(killed)
-            .try_for_each(fs::remove_file)
-            .map_err(Error::at(&folder))?;
         if !path(&kind).is_file() {
             let stage = format!("converting to {kind}");
             convert::convert(&checkpoint, &path(&kind), kind, &mut |done, total| {
@@ -174,14 +181,14 @@ impl<'a> Repository<'a> {
                 format!("{}blobs/{etag}", "../".repeat(1 + Path::new(name).iter().count()));
             make_folder_of(&link)?;
             // Some file systems have no links.
-            let linked = std::os::unix::fs::symlink(target, &link);
+            let linked = symlink(target, &link);
             linked.or_else(|_| fs::rename(&blob, &link)).map_err(Error::at(&link))?;
         }
         Ok(link)
     }
 
     fn newest(&self) -> Option<String> {
-        fs::read_to_string(self.downloads.join("refs/main")).ok()
+        fs::read_to_string(self.downloads.join(NEWEST)).ok()
     }
 }
 

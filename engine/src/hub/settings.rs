@@ -1,11 +1,11 @@
 //! The environment variables that Hub clients have in common.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Error;
+use crate::read_text;
 
 /// Where the Hub and the caches are.
 pub struct Settings {
@@ -34,8 +34,7 @@ impl Settings {
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let caches = caches.ok_or(Error::NoHome)?;
         let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
-        let stored_token =
-            || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
+        let stored_token = || read_text(&path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
         let token = text("HF_TOKEN").or_else(|| stored_token().ok()).unwrap_or_default();
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();

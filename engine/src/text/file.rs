@@ -1,15 +1,28 @@
 //! Prompt files, in the encodings that editors and shells save them in.
 
-use std::{fs, path::Path};
+use std::{fs::File, io, io::Read, path::Path};
 
 use super::TextError;
+
+/// Four times the largest `tokenizer.json`, and far more than any context holds.
+const MOST_BYTES: usize = 128 << 20;
 
 /// Reads a file of UTF-8 or UTF-16 text, without its byte-order mark. Line ends stay as they are.
 ///
 /// UTF-16 that has no mark is recognised by its zero bytes, if it is mostly Latin.
 pub fn read_text(path: &Path) -> Result<String, TextError> {
-    let bytes = fs::read(path).map_err(|cause| TextError::Read { path: path.into(), cause })?;
+    let bytes = read_bytes(path).map_err(|cause| TextError::Read { path: path.into(), cause })?;
     decode(&bytes).ok_or_else(|| TextError::Encoding(path.into()))
+}
+
+/// A pipe states no size, so the limit is on what comes.
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)? > MOST_BYTES {
+        let limit = MOST_BYTES >> 20;
+        return Err(io::Error::other(format!("it is over {limit} MiB, the limit for a text file")));
+    }
+    Ok(bytes)
 }
 
 fn decode(bytes: &[u8]) -> Option<String> {
@@ -41,7 +54,7 @@ mod tests {
 
     fn read(bytes: &[u8]) -> Result<String, TextError> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, bytes).unwrap();
+        std::fs::write(&file, bytes).unwrap();
         read_text(file.path())
     }
 
@@ -66,6 +79,9 @@ mod tests {
         for bytes in [&latin1[..], utf32, cut_unit, lone_surrogate] {
             assert!(read(bytes).unwrap_err().to_string().ends_with("save it as UTF-8"));
         }
+        let huge = tempfile::NamedTempFile::new().unwrap();
+        huge.as_file().set_len(1 << 32).unwrap();
+        assert!(read_text(huge.path()).unwrap_err().to_string().contains("over 128 MiB"));
         let missing = read_text(Path::new("no such prompt.txt")).unwrap_err();
         assert!(missing.to_string().starts_with("cannot read no such prompt.txt: "));
     }

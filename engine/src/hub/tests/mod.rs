@@ -144,7 +144,7 @@ fn the_token_comes_from_its_file_or_its_variable() {
     world.hub().token = Some("stored");
     world.assert_fails("", "set HF_TOKEN");
     fs::create_dir(world.caches.path().join("huggingface")).unwrap();
-    fs::write(world.caches.path().join("huggingface/token"), "stored\n").unwrap();
+    fs::write(world.caches.path().join("huggingface/token"), "\u{feff}stored\r\n").unwrap();
     assert_eq!(world.read(""), MODEL);
     world.hub().token = Some("given");
     world.hub().commit = 1;
@@ -162,6 +162,28 @@ fn an_interrupted_download_is_not_used_and_resumes() {
     world.variables.remove("HF_HUB_OFFLINE");
     assert_eq!(world.read(""), MODEL);
     assert_eq!(world.starts(), [0, 3, 7, 7]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_named_and_costs_no_cached_model() {
+    let mut world = World::of(&[MODEL]);
+    let old = world.fetch("").unwrap();
+    (world.hub().commit, world.hub().cuts) = (1, vec![0]);
+    world.hub().files[0].1 = b"new".into();
+    world.assert_fails("", "try again");
+    let blobs = fs::read_dir(old.canonicalize().unwrap().parent().unwrap()).unwrap();
+    let partial = blobs.map(|blob| blob.unwrap().path()).find(|blob| blob.extension().is_some());
+    let partial = partial.unwrap();
+    fs::remove_file(&partial).unwrap();
+    std::os::unix::fs::symlink("/dev/full", &partial).unwrap();
+    world.assert_fails("", "No space left on device");
+
+    world.variables.insert("HF_HUB_OFFLINE", "1".into());
+    assert_eq!(world.read(""), MODEL);
+    world.variables.remove("HF_HUB_OFFLINE");
+    fs::remove_file(partial).unwrap();
+    assert_eq!(world.read(""), "new");
 }
 
 #[test]
@@ -217,8 +239,8 @@ fn safetensors_are_fetched_and_converted_once_even_by_rivals() {
     world.assert_fails(":IQ2_XS", "choose one of F32");
 
     world.variables.insert("HF_HUB_OFFLINE", "true".into());
-    let leftover = model.with_file_name("converting-killed.partial");
-    fs::write(&leftover, "").unwrap();
+    let leftover = model.with_file_name("whipcrack-killed.partial");
+    fs::write(&leftover, "GGUF").unwrap();
     assert!(world.fetch(":f16").unwrap().ends_with("model-F16.gguf") && !leftover.exists());
     fs::remove_dir_all(world.caches.path().join("huggingface")).unwrap();
     assert_eq!(world.fetch("").unwrap(), model);
