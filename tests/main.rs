@@ -7,6 +7,7 @@ mod chat;
 mod commands;
 mod conformance;
 mod devices;
+mod files;
 mod kernels;
 mod models;
 mod page;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         ptx::trials,
         models::trials,
         commands::trials,
+        files::trials,
         bench::trials,
         chat::trials,
         serve::trials,

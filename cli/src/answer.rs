@@ -4,31 +4,44 @@
 
 use std::fmt;
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 use whipcrack_engine::{
     ChatTemplate, Event, Finish, LogProbabilities, Message, Model, Piece, Reply, Request,
-    Scheduler, Tokenizer,
+    Scheduler, Tokenizer, read_text,
 };
 
 #[derive(clap::Args)]
-pub struct Reasoning {
+pub struct Templating {
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
     /// Whether a model that can think does so; auto leaves it to the template
     #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = ["on", "off", "auto"])]
     reasoning: String,
 }
 
-impl Reasoning {
+impl Templating {
     pub fn template(&self, model: &Model) -> Result<Option<ChatTemplate>> {
-        let mut template = model.chat_template()?;
+        let mut template = match &self.chat_template_file {
+            Some(file) => Some(read_template(file)?),
+            None => model.chat_template()?,
+        };
         if let Some(template) = template.as_mut().filter(|_| self.reasoning != "auto") {
             template.set_thinking(self.reasoning == "on");
         }
         Ok(template)
     }
+}
+
+fn read_template(file: &Path) -> Result<ChatTemplate> {
+    let source = read_text(file)?;
+    ensure!(!source.trim().is_empty(), "{} holds no template", file.display());
+    ChatTemplate::compile(&source).map_err(|error| anyhow!("{}: {error}", file.display()))
 }
 
 /// What the model is told, beside the user's words.
@@ -37,19 +50,24 @@ pub struct Framing {
     /// A system message; also spelled -sys
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system_prompt: Option<String>,
+    /// A file that holds the system message; also spelled -sysf
+    #[arg(long, value_name = "FILE", conflicts_with = "system_prompt")]
+    system_prompt_file: Option<PathBuf>,
     #[command(flatten)]
-    reasoning: Reasoning,
+    templating: Templating,
 }
 
 impl Framing {
     pub fn template(&self, model: &Model) -> Result<ChatTemplate> {
-        let advice = "the model has no chat template; use --raw with `whip run` to continue a text";
-        self.reasoning.template(model)?.context(advice)
+        let advice = "the model has no chat template; use --raw with `whip run` to continue a text, \
+            or give one with --chat-template-file";
+        self.templating.template(model)?.context(advice)
     }
 
     /// A conversation in which the user has yet to speak.
-    pub fn opening(&self) -> Vec<Message> {
-        self.system_prompt.iter().map(Message::system).collect()
+    pub fn opening(&self) -> Result<Vec<Message>> {
+        let saved = self.system_prompt_file.as_deref().map(read_text).transpose()?;
+        Ok(self.system_prompt.iter().chain(&saved).map(Message::system).collect())
     }
 }
 
@@ -82,10 +100,21 @@ pub struct Shape {
     pub stop: Vec<String>,
     /// Make the answer JSON that fits this schema; {} for any
     #[arg(short, long, value_name = "SCHEMA", value_parser = |text: &str| text.parse::<Value>())]
-    pub json_schema: Option<Value>,
+    json_schema: Option<Value>,
+    /// A file that holds such a schema; also spelled -jf
+    #[arg(long, value_name = "FILE", conflicts_with = "json_schema")]
+    json_schema_file: Option<PathBuf>,
     /// Print a line of JSON for each token, with its log-probability and those of the N likeliest
     #[arg(long, visible_alias = "logprobs", value_name = "N")]
     n_probs: Option<usize>,
+}
+
+impl Shape {
+    pub fn schema(&self) -> Result<Option<Value>> {
+        let Some(file) = &self.json_schema_file else { return Ok(self.json_schema.clone()) };
+        let schema = read_text(file)?.parse::<Value>();
+        schema.map(Some).map_err(|error| anyhow!("{} is not JSON: {error}", file.display()))
+    }
 }
 
 /// A loaded model that answers one prompt at a time.

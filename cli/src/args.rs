@@ -14,10 +14,12 @@ use crate::progress::Progress;
 
 /// llama.cpp spells some long flags with one dash, which clap would read as several short ones.
 pub fn respelled(args: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    const SPELLINGS: [(&str, &str); 7] = [
+    const SPELLINGS: [(&str, &str); 9] = [
         ("-hf", "--hf-repo"),
         ("-ub", "--ubatch-size"),
         ("-sys", "--system-prompt"),
+        ("-sysf", "--system-prompt-file"),
+        ("-jf", "--json-schema-file"),
         ("-ctk", "--cache-type-k"),
         ("-ctv", "--cache-type-v"),
         ("-np", "--parallel"),

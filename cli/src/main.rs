@@ -1,8 +1,12 @@
 //! `whip`: results go to standard output, progress and logs to standard error.
 
+#[macro_use]
+mod log;
+
 mod answer;
 mod args;
 mod commands;
+mod output;
 mod progress;
 mod sampling;
 mod speculation;
@@ -32,6 +36,7 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(level)
+        .log_internal_errors(false)
         .without_time()
         .with_target(false)
         .init();

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
+use serde_json::Value;
 use signal_hook::{consts::SIGINT, flag};
 use whipcrack_engine::{self as engine, ChatTemplate, Message, Reply, Request, Sampling, Turn};
 
@@ -36,6 +37,7 @@ pub struct Chat {
 
 impl Chat {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        let (opening, schema) = (self.framing.opening()?, self.shape.schema()?);
         let model = self.setup.source.open()?;
         self.sampling.check(&model)?;
         let (tokenizer, template) = (&model.tokenizer()?, self.framing.template(&model)?);
@@ -44,9 +46,8 @@ impl Chat {
         let mut keyboard = Keyboard::new()?;
         let interrupted = &keyboard.interrupted.clone();
         let speaker = Speaker { scheduler, tokenizer, shape: &self.shape, interrupted };
-        let opening = self.framing.opening();
         let mut conversation =
-            Conversation { speaker, template, sampling, opening, turns: Vec::new() };
+            Conversation { speaker, template, sampling, schema, opening, turns: Vec::new() };
 
         while let Some(text) = keyboard.read()? {
             match text.trim() {
@@ -67,6 +68,7 @@ struct Conversation<'a> {
     speaker: Speaker<'a>,
     template: ChatTemplate,
     sampling: Sampling,
+    schema: Option<Value>,
     opening: Vec<Message>,
     /// Each of the user's messages, and its answer. Thinking is not kept.
     turns: Vec<[Message; 2]>,
@@ -78,7 +80,7 @@ impl Conversation<'_> {
         let (question, tokenizer) = (Message::user(text), self.speaker.tokenizer);
         let messages = [&self.opening, self.turns.as_flattened(), std::slice::from_ref(&question)];
         let mut chat = engine::Chat::new(messages.concat());
-        chat.schema = self.speaker.shape.json_schema.clone();
+        chat.schema = self.schema.clone();
         let Turn { prompt, grammar, .. } = self.template.turn(tokenizer, &chat)?;
         let context = self.speaker.scheduler.blueprint().context();
         let advice = "/undo or /clear makes room, and -c sets a larger one";
@@ -159,7 +161,8 @@ impl Keyboard {
         }
         self.is_waiting.store(false, Ordering::Relaxed);
         self.interrupted.store(false, Ordering::Relaxed);
-        Ok(Some(text))
+        // A file that is piped in may start with a byte-order mark.
+        Ok(Some(text.trim_start_matches('\u{feff}').into()))
     }
 }
 

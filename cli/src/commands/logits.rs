@@ -1,12 +1,12 @@
 //! `whip logits`.
 
-use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use whipcrack_engine::{Sampling, read_text};
 
 use crate::args::{self, Setup};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Logits {
@@ -27,19 +27,9 @@ impl Logits {
     pub fn run(self) -> Result<()> {
         let tokens = read_ids(&self.tokens)?;
         let model = self.setup.source.open()?;
-        let unwritable =
-            |error: io::Error| anyhow!("cannot write {}: {error}", self.output.display());
-        // The file takes its name only when it is whole.
-        let folder = self.output.parent().unwrap_or(Path::new("."));
-        let partial =
-            tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path));
-        let mut file = BufWriter::new(partial.map_err(unwritable)?);
-        let mut written = file.write_all(&npy_header(tokens.len(), model.vocabulary()));
-        let mut save = |row: &[f32]| {
-            if written.is_ok() {
-                written = file.write_all(bytemuck::cast_slice(row));
-            }
-        };
+        let mut file = Output::create(&self.output)?;
+        file.append(&npy_header(tokens.len(), model.vocabulary()));
+        let mut save = |row: &[f32]| file.append(bytemuck::cast_slice(row));
 
         let mut options = self.setup.options(&model);
         options.context.get_or_insert(tokens.len());
@@ -54,9 +44,7 @@ impl Logits {
         } else {
             session.prefill_logits(&sequence, &tokens, 0, save)?;
         }
-        written
-            .and_then(|()| Ok(file.into_inner()?.persist(&self.output).map(drop)?))
-            .map_err(unwritable)
+        file.finish()
     }
 }
 
@@ -67,7 +55,8 @@ fn read_ids(path: &Path) -> Result<Vec<u32>> {
         .split(|c: char| c.is_whitespace() || ",[]".contains(c))
         .filter(|word| !word.is_empty());
     let id = |word: &str| {
-        word.parse().map_err(|_| anyhow!("{}: {word:.40?} is not a token id", path.display()))
+        let start = &word[..word.floor_char_boundary(40)];
+        word.parse().map_err(|_| anyhow!("{}: {start:?} is not a token id", path.display()))
     };
     let ids: Vec<u32> = words.map(id).collect::<Result<_>>()?;
     ensure!(!ids.is_empty(), "{} holds no token ids", path.display());

@@ -2,11 +2,13 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod conform;
 mod convert;
 mod devices;
 mod inspect;
 mod logits;
+mod manual;
 mod perplexity;
 mod plan;
 mod run;
@@ -46,6 +48,10 @@ pub enum Command {
     Bench(bench::Bench),
     /// Find the fastest kernel schedules for a model on this device
     Tune(tune::Tune),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Completions),
+    /// Write the man pages
+    Manual(manual::Manual),
 }
 
 impl Command {
@@ -64,6 +70,8 @@ impl Command {
             Self::Conform(command) => command.run(out),
             Self::Bench(command) => command.run(out),
             Self::Tune(command) => command.run(out),
+            Self::Completions(command) => command.run(out),
+            Self::Manual(command) => command.run(),
         }
     }
 }

@@ -19,7 +19,8 @@ pub struct Run {
     #[command(flatten)]
     text: Text,
     /// Continue the text as it is, without the chat template
-    #[arg(long, conflicts_with_all = ["system_prompt", "reasoning"])]
+    #[arg(long, conflicts_with_all = ["system_prompt", "system_prompt_file"])]
+    #[arg(conflicts_with_all = ["chat_template_file", "reasoning"])]
     raw: bool,
     #[command(flatten)]
     framing: Framing,
@@ -35,16 +36,16 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
-        let (text, shape) = (self.text.read()?, &self.shape);
+        let (text, schema, shape) = (self.text.read()?, self.shape.schema()?, &self.shape);
         let model = self.setup.source.open()?;
         self.sampling.check(&model)?;
         let tokenizer = &model.tokenizer()?;
         let (reply, prompt, grammar) = if self.raw {
-            let grammar = shape.json_schema.as_ref().map(|it| Grammar::json(tokenizer, it));
+            let grammar = schema.as_ref().map(|it| Grammar::json(tokenizer, it));
             (Reply::raw(tokenizer, &shape.stop), tokenizer.encode(&text), grammar.transpose()?)
         } else {
-            let mut chat = Chat::new([self.framing.opening(), vec![Message::user(text)]].concat());
-            chat.schema = shape.json_schema.clone();
+            let mut chat = Chat::new([self.framing.opening()?, vec![Message::user(text)]].concat());
+            chat.schema = schema;
             let Turn { prompt, grammar, .. } =
                 self.framing.template(&model)?.turn(tokenizer, &chat)?;
             (Reply::to(&prompt, tokenizer, &shape.stop), prompt, grammar)

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use whipcrack_engine::{Model, read_text};
 use whipcrack_server::Settings;
 
-use crate::answer::{Length, Reasoning};
+use crate::answer::{Length, Templating};
 use crate::args::Setup;
 use crate::sampling::SamplingFlags;
 use crate::speculation::Speculation;
@@ -39,7 +39,7 @@ pub struct Serve {
     #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
     cors_origins: Vec<String>,
     #[command(flatten)]
-    reasoning: Reasoning,
+    templating: Templating,
     #[command(flatten)]
     length: Length,
     #[command(flatten)]
@@ -70,7 +70,7 @@ impl Serve {
         let settings = Settings {
             name: self.alias.unwrap_or_else(file_name),
             tokenizer: model.tokenizer()?,
-            template: self.reasoning.template(&model)?,
+            template: self.templating.template(&model)?,
             vocabulary: model.vocabulary(),
             sampling: self.sampling.unseeded(0.8),
             seed: self.sampling.seed,

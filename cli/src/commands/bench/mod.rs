@@ -10,12 +10,11 @@ mod report;
 mod runner;
 mod suite;
 
-use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use whipcrack_engine::{Model, Role, measure};
 
 use self::host::MemoryWatch;
@@ -27,6 +26,7 @@ pub use self::runner::filler;
 use self::runner::{Runner, Workload};
 use self::suite::{Suite, SuiteFlags, Test};
 use crate::args::Setup;
+use crate::output::Output;
 use crate::sampling::SamplingFlags;
 
 #[derive(clap::Args)]
@@ -61,10 +61,7 @@ impl Bench {
         let suite = self.suite.suite(self.sampling.sampling(0.0))?;
         self.ablate.iter().flatten().try_for_each(|name| ablation::check(name))?;
         self.peer.check()?;
-        let create = |path: &PathBuf| {
-            File::create(path).map_err(|error| anyhow!("{}: {error}", path.display()))
-        };
-        let trace = self.trace.as_ref().map(create).transpose()?;
+        let trace = self.trace.as_deref().map(Output::create).transpose()?;
         let path = self.setup.source.path()?;
 
         let (start, watch) = (Instant::now(), MemoryWatch::start());

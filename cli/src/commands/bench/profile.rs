@@ -1,8 +1,5 @@
 //! The steps of one run of a test, and the same as a Chrome trace.
 
-use std::fs::File;
-use std::io::Write;
-
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
@@ -11,6 +8,7 @@ use whipcrack_engine::StepTime;
 use super::report::Spread;
 use super::runner::Runner;
 use super::suite::Test;
+use crate::output::Output;
 
 #[derive(Serialize)]
 pub struct Profile {
@@ -58,7 +56,7 @@ impl Profile {
 }
 
 /// A track for each test, with its steps end to end.
-pub fn write_trace(mut file: File, profiles: &[Profile]) -> Result<()> {
+pub fn write_trace(mut file: Output, profiles: &[Profile]) -> Result<()> {
     let mut events = Vec::new();
     for (track, Profile { test, steps }) in profiles.iter().enumerate() {
         events.push(json!({
@@ -73,5 +71,6 @@ pub fn write_trace(mut file: File, profiles: &[Profile]) -> Result<()> {
             start += seconds * 1e6;
         }
     }
-    Ok(file.write_all(json!({ "traceEvents": events }).to_string().as_bytes())?)
+    file.append(json!({ "traceEvents": events }).to_string().as_bytes());
+    file.finish()
 }
