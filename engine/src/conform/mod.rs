@@ -12,6 +12,8 @@ mod operations;
 #[cfg(test)]
 mod planted;
 mod products;
+#[cfg(test)]
+mod random;
 mod sampling;
 mod self_test;
 mod serving;
