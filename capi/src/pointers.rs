@@ -1,8 +1,9 @@
 //! What C's pointers lead to.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
+#[cfg(unix)]
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 use std::{ptr, slice};
 
 use crate::status::{Failure, Result, WHIP_OUT_OF_MEMORY, guard, invalid, whip_status};
@@ -86,7 +87,11 @@ pub(crate) unsafe fn string<'a>(text: *const c_char, what: &str) -> Result<&'a s
 pub(crate) unsafe fn file<'a>(path: *const c_char) -> Result<&'a Path> {
     // SAFETY: the caller's promise.
     let path = given((!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }), "the path")?;
-    Ok(OsStr::from_bytes(path.to_bytes()).as_ref())
+    #[cfg(unix)]
+    let path = OsStr::from_bytes(path.to_bytes());
+    #[cfg(not(unix))]
+    let path = utf8(path.to_bytes(), "the path")?;
+    Ok(path.as_ref())
 }
 
 pub(crate) fn utf8<'a>(bytes: &'a [u8], what: &str) -> Result<&'a str> {

@@ -35,6 +35,19 @@ impl Installed {
         Self(prefix)
     }
 
+    /// The same from a release archive.
+    pub fn unpack(archive: &Path) -> Self {
+        let prefix = TempDir::new().unwrap();
+        let mut tar = Command::new("tar");
+        tar.arg("-xf")
+            .arg(archive)
+            .arg("--strip-components=1")
+            .arg("-C")
+            .arg(prefix.path())
+            .succeed();
+        Self(prefix)
+    }
+
     pub fn path(&self, path: &str) -> PathBuf {
         self.0.path().join(path)
     }

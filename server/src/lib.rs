@@ -19,7 +19,10 @@ use std::time::Duration;
 use std::{io, thread};
 
 use axum::serve::ListenerExt;
+#[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
+#[cfg(windows)]
+use tokio::signal::windows::{ctrl_c, ctrl_close};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use whipcrack_engine::{ChatTemplate, Sampling, Scheduler, Tokenizer};
@@ -95,6 +98,9 @@ pub fn serve(
 }
 
 async fn listen(listener: TcpListener, app: &'static App) -> io::Result<()> {
+    #[cfg(windows)]
+    let (mut terminate, mut interrupt) = (ctrl_close()?, ctrl_c()?);
+    #[cfg(unix)]
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     listener.set_nonblocking(true)?;
