@@ -1,4 +1,4 @@
-//! However an entry's file is damaged, a reader gets what was put there, or computes it again.
+//! However an entry's file is changed, it is read only if it is a whole entry, and else rebuilt.
 
 #![no_main]
 
@@ -23,7 +23,13 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<&[u8]>, &[u8], Vec<Edit>)| {
             .splice(start..damaged.len().min(start + usize::from(length)), bytes.iter().copied());
     }
     fs::write(&path, &damaged).unwrap();
-    assert_eq!(cache.get(&key).as_deref(), (damaged == whole).then_some(contents));
-    assert_eq!(cache.get_or_compute(&key, || Ok::<_, ()>(contents.to_vec())).unwrap(), contents);
-    assert_eq!(fs::read(&path).unwrap(), whole);
+    let Some(found) = cache.get(&key) else {
+        assert_ne!(damaged, whole);
+        assert_eq!(cache.get_or_compute(&key, || Ok::<_, ()>(contents.into())).unwrap(), contents);
+        return assert_eq!(fs::read(&path).unwrap(), whole);
+    };
+    // The fuzzer watches comparisons, and so can learn the digest that makes other contents whole.
+    cache.put(&key, &found);
+    assert_eq!(fs::read(&path).unwrap(), damaged);
+    assert_eq!(found == contents, damaged == whole);
 });
