@@ -89,7 +89,8 @@ fn choose_matrices(
     let wgsl = options.allow(SQUARE_MATRIX);
     let candidate = |&halves: &Shape| {
         let in_glsl = !(wgsl && is_square(halves));
-        let matrices = Matrices { halves, in_glsl, bytes: None, fragments: habits.fragments };
+        let Habits { fragments, operands, .. } = habits;
+        let matrices = Matrices { halves, in_glsl, bytes: None, fragments, operands };
         (halves.iter().all(|side| [8, 16].contains(side)) && matrices.suit(subgroup))
             .then_some(matrices)
     };

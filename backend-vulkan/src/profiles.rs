@@ -29,6 +29,8 @@ pub(crate) struct Habits {
     pub subgroups: Subgroups,
     /// How many fragments of sums a subgroup has registers for.
     pub fragments: usize,
+    /// And how many left operands beside them.
+    pub operands: usize,
     /// Whether its matrices of bytes beat those of halves by more than their scaling costs.
     pub prefers_bytes: bool,
     /// Whether it offers matrices that are slower than its integer dot product.
@@ -42,6 +44,7 @@ pub(crate) struct Habits {
 const UNKNOWN: Habits = Habits {
     subgroups: Subgroups { streams: 32, tiles: 32, matrices: 32 },
     fragments: 4,
+    operands: 8,
     prefers_bytes: false,
     slow_matrices: false,
     unrolls: true,
@@ -51,7 +54,8 @@ const UNKNOWN: Habits = Habits {
 
 /// AMD's own drivers imitate matrices where the hardware has none.
 const RDNA: Habits = Habits { slow_matrices: true, ..UNKNOWN };
-/// A wave of 64 holds a fragment of sums in half the registers that one of 32 needs.
+/// A wave of 64 holds a fragment of sums in half the registers that one of 32 needs. An operand
+/// takes eight in either, twice what it does on other cards.
 const WMMA: Habits = Habits {
     subgroups: Subgroups { streams: 32, tiles: 64, matrices: 64 },
     fragments: 16,
@@ -61,6 +65,7 @@ const WMMA: Habits = Habits {
 const XE: Habits = Habits {
     subgroups: Subgroups { streams: 16, tiles: 8, matrices: 16 },
     fragments: 2,
+    operands: 4,
     ..UNKNOWN
 };
 
@@ -139,7 +144,7 @@ pub(crate) const PROFILES: [Profile; 9] = [
             ..card("GeForce RTX 3060", Some(28), 12)
         },
         resembles: |facts| facts.vendor == NVIDIA,
-        habits: Habits { fragments: 16, processors: 28, ..UNKNOWN },
+        habits: Habits { fragments: 16, operands: 32, processors: 28, ..UNKNOWN },
     },
     Profile {
         name: "lavapipe",
@@ -159,6 +164,7 @@ pub(crate) const PROFILES: [Profile; 9] = [
         // some subgroups reach it.
         habits: Habits {
             fragments: 16,
+            operands: 32,
             unrolls: false,
             subgroup_barriers: false,
             processors: 16,

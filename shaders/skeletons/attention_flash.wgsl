@@ -2,13 +2,13 @@
 //
 // Each subgroup keeps SIDE queries, and their sums for one SLICE of the head, in matrices. Wide
 // heads take a workgroup for each slice. Keys and values pass through shared memory KEYS at a time,
-// while the next ones are on their way to registers.
+// while the next ones are on their way to registers. Queries stay in matrices for the first KEPT
+// slices, and in shared memory for any others.
 //
 // A matrix's elements cannot be named, so scores reach the softmax through a staging tile, where a
 // few lanes own each query. Rescaling the sums takes the same detour, and is therefore put off:
 // weights are relative to a score that may lag behind the highest by up to LAG.
 
-const KEYS: u32 = 32u;
 const LAG: f32 = 8.0;
 const QUERIES: u32 = THREADS / SUBGROUP * SIDE;
 const SLICES: u32 = HEAD / SLICE;
@@ -28,14 +28,16 @@ const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
 alias Eights = array<vec4<u32>, LOADS>;
 alias Scores = array<vec4<f32>, QUADS>;
 
-// `halves` holds keys, values, and then the softmax's weights; at the start, queries.
+// `halves` holds keys, values, the softmax's weights, and the slices of queries that are PARKED.
+// The kept ones pass through the place of the keys.
 const WEIGHTS: u32 = 2u * KEYS * STRIDE;
-const HALF_QUADS: u32 = WEIGHTS + QUERIES * WEIGHT_STRIDE;
+const PARKED: u32 = WEIGHTS + QUERIES * WEIGHT_STRIDE;
+const HALF_QUADS: u32 = PARKED + (SLICES - KEPT) * QUERIES * STRIDE;
 const STAGED_QUADS: u32 = QUERIES * SCORE_STRIDE;
-// The left fragments are the queries and then SHARES; those of sums, the values' and then SCORES.
-const SHARES: u32 = SLICES * FRAGMENTS;
+// The left fragments are the kept queries and then a SPARE; those of sums, the values' and then SCORES.
+const SPARE: u32 = KEPT * FRAGMENTS;
 const SCORES: u32 = FRAGMENTS;
-const LEFTS: u32 = SHARES + 1u;
+const LEFTS: u32 = SPARE + 1u;
 const RIGHTS: u32 = 1u;
 const SUMS: u32 = SCORES + KEYS / SIDE;
 
@@ -89,9 +91,10 @@ fn kernel() {
                 next_values = fetch_tile(true, next_page, next, needed, group_id.z);
             }
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+                if KEPT < SLICES && slice >= KEPT { load_query(SPARE, slice, i); }
                 for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
                     load_right_columns(0u, j * SIDE * STRIDE + i * SIDE / 4u, STRIDE);
-                    multiply_add(slice * FRAGMENTS + i, 0u, SCORES + j);
+                    multiply_add(min(slice * FRAGMENTS + i, SPARE), 0u, SCORES + j);
                 }
             }
         }
@@ -107,16 +110,24 @@ fn kernel() {
         }
         subgroupBarrier();
         for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            load_left(SHARES, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
+            load_left(SPARE, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
             for (var i: u32 = 0u; i < FRAGMENTS; i++) {
                 load_right_rows(0u, (KEYS + j * SIDE) * STRIDE + i * SIDE / 4u, STRIDE);
-                multiply_add(SHARES, 0u, i);
+                multiply_add(SPARE, 0u, i);
             }
         }
         page = next_page;
     }
     let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
     for (var i: u32 = 0u; i < FRAGMENTS; i++) { finish_fragment(i, factor); }
+}
+
+fn place_of_queries(slice: u32) -> u32 {
+    return select(PARKED + (slice - KEPT) * QUERIES * STRIDE, 0u, slice < KEPT);
+}
+
+fn load_query(left: u32, slice: u32, fragment: u32) {
+    load_left(left, place_of_queries(slice) + first_of_subgroup() * STRIDE + fragment * SIDE / 4u, STRIDE);
 }
 
 fn load_queries() {
@@ -128,11 +139,11 @@ fn load_queries() {
             let start: u32 = query / GROUP * WIDTH + head_start(group_id.x, query) + slice * SLICE;
             let quad: vec4<f32> = queries[start / 4u + item % (SLICE / 4u)];
             let bounded: vec4<f32> = vec4(saturated(quad.x), saturated(quad.y), saturated(quad.z), saturated(quad.w));
-            halves[item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(bounded);
+            halves[place_of_queries(slice) + item / (SLICE / 4u) * STRIDE + item % (SLICE / 4u)] = vec4<f16>(bounded);
         }
         workgroupBarrier();
         for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-            load_left(slice * FRAGMENTS + i, first_of_subgroup() * STRIDE + i * SIDE / 4u, STRIDE);
+            if slice < KEPT { load_query(slice * FRAGMENTS + i, slice, i); }
         }
     }
 }

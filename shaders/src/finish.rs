@@ -70,7 +70,7 @@ fn ask_for_exact_halves(module: &mut Module, modes: HalfModes) {
     }
 }
 
-/// Mesa before 25 fails on a null cooperative matrix. One becomes a matrix filled with zero, and
+/// Older Mesa fails on a null cooperative matrix. One becomes a matrix filled with zero, and
 /// arrays of them, which skeletons write before they read, start undefined.
 fn avoid_null_matrices(module: &mut Module) {
     let (mut components, mut arrays): (HashMap<Word, Word>, HashSet<Word>) = Default::default();

@@ -69,6 +69,8 @@ pub struct Matrices {
     pub bytes: Option<Shape>,
     /// How many fragments of sums a subgroup has registers for.
     pub fragments: usize,
+    /// And how many left operands beside them.
+    pub operands: usize,
 }
 
 impl Matrices {

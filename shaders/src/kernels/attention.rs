@@ -10,6 +10,9 @@ use crate::body::literal;
 use crate::source::{Source, skeleton};
 use crate::{Binding, Grid, Launch, Matrices, hooks};
 
+/// The keys in a tile of flash attention. They fix the order of its sums.
+const FLASH_KEYS: usize = 32;
+
 /// The sizes of an attention step.
 #[derive(Clone, Copy)]
 struct Heads {
@@ -111,19 +114,29 @@ impl Job<'_> {
     }
 
     fn flash(&self, attention: &Attention, heads: Heads, matrices: Matrices) -> Launch {
-        let (subgroups, lanes, side) = (4, self.target.subgroups.matrices, matrices.side());
+        let (lanes, side) = (self.target.subgroups.matrices, matrices.side());
         let slice = largest_part(heads.size, 16, (matrices.fragments * side).min(128));
+        // Queries that no register can keep take shared memory, as the skeleton lays it out. If even
+        // one subgroup's are too many for that, the driver must spill them.
+        let slices = heads.size / slice;
+        let kept = (matrices.operands * side / slice).min(slices);
+        let fits = |subgroups: &usize| {
+            let (line, queries) = (2 * slice + 16, subgroups * side);
+            let each = (slices - kept) * line + (2 * FLASH_KEYS + 16) + (4 * side + 16);
+            2 * FLASH_KEYS * line + queries * each <= self.target.shared_bytes
+        };
+        let (subgroups, kept) = [4, 2, 1].into_iter().find(fits).map_or((4, slices), |n| (n, kept));
         let source = self.source_with(subgroups * lanes, lanes);
         let mut source = with_cache(source, attention, heads, ["vec4<u32>"; 2]);
         source.fragments(matrices);
-        source.constants(&[("SLICE", slice)]);
+        source.constants(&[("SLICE", slice), ("KEPT", kept), ("KEYS", FLASH_KEYS)]);
         hooks::quad_epilogues(&mut source, &[&attention.stores], &[heads.width()]);
         source.include(skeleton!("attention_flash"));
         let grid = Grid {
             x: heads.kv_heads,
             items_per_row: heads.group,
             items_per_group: subgroups * side,
-            z: heads.size / slice,
+            z: slices,
         };
         source.launch("attention-flash", grid)
     }
