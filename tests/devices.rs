@@ -120,12 +120,12 @@ fn what_does_not_fit() -> Outcome {
             .arg(model.path())
             .finish()
     };
-    let shrunk = run("--memory-limit 3");
+    let shrunk = run("--memory-limit 2");
     assert_eq!(shrunk.status, Some(0), "{}", shrunk.stderr);
     assert_has(&shrunk.stderr, "the context is cut from");
-    let refused = run("--memory-limit 3 -c 8192");
+    let refused = run("--memory-limit 2 -c 8192");
     assert_eq!(refused.status, Some(1));
-    assert_has(&refused.stderr, "3 MiB");
+    assert_has(&refused.stderr, "2 MiB");
     Ok(())
 }
 

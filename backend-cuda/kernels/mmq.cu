@@ -143,11 +143,13 @@ struct Mmq : Strips {
                 copy_input(Buffer(turn ^ 1), first + DEPTH);
                 fetch_weights(first + DEPTH, packed);
             }
-            UNROLL for (u32 unit = 0; unit < DEPTH; unit++) {
-                if (!computes() || (UNITS % DEPTH != 0 && first + unit >= UNITS)) continue;
-                if (HALVES) multiply_halves(Buffer(turn), unit);
-                else multiply_bytes(Buffer(turn), unit);
-            }
+            // With more than two units unrolled, their loads are hoisted until registers spill.
+            ROLLED for (u32 pair = 0; pair < DEPTH; pair += 2)
+                UNROLL for (u32 i = 0; i < min(DEPTH, 2u); i++) {
+                    if (!computes() || (UNITS % DEPTH != 0 && first + pair + i >= UNITS)) continue;
+                    if (HALVES) multiply_halves(Buffer(turn), pair + i);
+                    else multiply_bytes(Buffer(turn), pair + i);
+                }
             if (more) store_weights(Buffer(turn ^ 1));
         }
         UNROLL for (u32 i = 0; i < FRAGMENTS; i++)
