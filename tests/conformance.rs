@@ -39,13 +39,23 @@ fn conform(backend: &str, layer: Option<&Layer>) -> Result<Vec<Finished>, Skippe
     Ok(runs.collect())
 }
 
-/// Lavapipe has a lane for every 32 bits of its vectors, and so by default 8.
+/// Lavapipe has a lane for every 32 bits of its vectors, and so by default 8. The groups that are left
+/// out run the same skeletons as these.
 fn lavapipe_with_subgroups_of(size: usize) -> Outcome {
     let lavapipe =
         devices_of("vulkan")?.into_iter().find(|device| device.name.contains("llvmpipe"));
     let index = lavapipe.ok_or(Skipped("lavapipe is not installed".into()))?.index;
     let mut command =
         whip(&format!("conform --backend vulkan --device {index} --subgroup-size {size}"));
+    command.args([
+        "op/",
+        "format/Q4_K",
+        "product/",
+        "fusion/",
+        "attention/",
+        "sampling/",
+        "family/gemma4",
+    ]);
     all_pass(&[command.env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string()).finish()])
 }
 

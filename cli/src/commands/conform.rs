@@ -13,9 +13,9 @@ use crate::args::Setup;
 #[derive(clap::Args)]
 #[command(mut_group("Source", |group| group.required(false)))]
 pub struct Conform {
-    /// Run only the cases that have this in their names
-    #[arg(default_value = "", conflicts_with = "Source")]
-    filter: String,
+    /// Run only the cases that have one of these in their names
+    #[arg(value_name = "FILTER", conflicts_with = "Source")]
+    filters: Vec<String>,
     /// The backends to check; a model's logits are compared with the first's [default: all present]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', conflicts_with = "backend")]
     backends: Vec<BackendChoice>,
@@ -75,7 +75,7 @@ impl Conform {
             conform::compare(&model, &options, &choices, text, |row| table.add(&row))?;
         } else {
             let options = self.setup.hardware.options();
-            conform::run(&options, &self.backends, &self.filter, |row| table.add(&row))?;
+            conform::run(&options, &self.backends, &self.filters, |row| table.add(&row))?;
         }
         table.finish()
     }

@@ -87,21 +87,21 @@ impl Verdict {
     }
 }
 
-/// Runs the cases whose names contain `filter` on every kernel path of `choices`, or else of the
-/// options' backend, and shows `report` each outcome, path by path.
+/// Runs the cases whose names contain one of the `filters`, or all if there are none, on every kernel
+/// path of `choices`, or else of the options' backend. It shows `report` each outcome, path by path.
 pub fn run(
     options: &Options,
     choices: &[BackendChoice],
-    filter: &str,
+    filters: &[String],
     report: impl FnMut(Outcome),
 ) -> Result<(), Error> {
     let options = &sharing_cores(options);
-    check(backends::paths(options, choices)?, options, filter, report)
+    check(backends::paths(options, choices)?, options, filters, report)
 }
 
 /// Runs every case on the one kernel path that a session with these options takes.
 pub fn run_in_use(options: &Options, report: impl FnMut(Outcome)) -> Result<(), Error> {
-    check(vec![open_trusted(&sharing_cores(options))?], options, "", report)
+    check(vec![open_trusted(&sharing_cores(options))?], options, &[], report)
 }
 
 /// Cases run side by side, so each takes only enough threads to have to share out its work.
@@ -112,14 +112,18 @@ fn sharing_cores(options: &Options) -> Options {
 fn check(
     paths: Vec<Arc<dyn Backend>>,
     options: &Options,
-    filter: &str,
+    filters: &[String],
     mut report: impl FnMut(Outcome),
 ) -> Result<(), Error> {
     let mut cases = cases();
-    cases.retain(|case| case.name.contains(filter));
-    if cases.is_empty() {
+    if let Some(filter) =
+        filters.iter().find(|&filter| !cases.iter().any(|case| case.name.contains(filter)))
+    {
         return Err(Error::Invalid(format!("no case has {filter:?} in its name")));
     }
+    cases.retain(|case| {
+        filters.is_empty() || filters.iter().any(|filter| case.name.contains(filter))
+    });
     let mut seen = BTreeSet::new();
     for backend in paths {
         // A software GPU is slow, and its lesser paths differ from its first in a few kernels.

@@ -43,7 +43,7 @@ fn path(name: &str, fault: fn(&mut Step)) -> Arc<dyn Backend> {
 fn failures(filter: &str, fault: fn(&mut Step)) -> Vec<bool> {
     let mut failures = Vec::new();
     let report = |outcome: Outcome| failures.push(outcome.verdict.is_failure());
-    check(vec![path("planted", fault)], &Options::default(), filter, report).unwrap();
+    check(vec![path("planted", fault)], &Options::default(), &[filter.into()], report).unwrap();
     failures
 }
 

@@ -17,7 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
         case(operator.name, EXACT, pairs)
     };
     let others = [case("packed weights", BYTES, packed), case("beyond a grid", 0.0, beyond_a_grid)];
-    OPERATORS.iter().map(examples).chain(others).collect()
+    OPERATORS.iter().map(examples).map(Case::lengthy).chain(others).collect()
 }
 
 fn case(name: &str, limit: f64, pairs: impl Fn() -> Pairs + Send + Sync + 'static) -> Case {
