@@ -42,6 +42,7 @@ impl App {
             .route("/chat/completions", post(openai::chat))
             .route("/v1/completions", post(openai::completions))
             .route("/v1/models", get(info::models))
+            .route("/v1/models/{*name}", get(info::model))
             .route("/models", get(info::models))
             .route("/tokenize", post(tokens::tokenize))
             .route("/detokenize", post(tokens::detokenize))

@@ -13,15 +13,19 @@ pub(crate) async fn health() -> Json {
     Json(json!({"status": "ok"}))
 }
 
-pub(crate) async fn models(Shared(app): State) -> Json {
-    let model = json!({
+/// The one model answers to every name.
+pub(crate) async fn model(Shared(app): State) -> Json {
+    Json(json!({
         "id": app.settings.name,
         "object": "model",
         "created": app.started,
         "owned_by": "whipcrack",
         "meta": {"n_vocab": app.settings.vocabulary, "n_ctx": app.worker.context},
-    });
-    Json(json!({"object": "list", "data": [model]}))
+    }))
+}
+
+pub(crate) async fn models(app: State) -> Json {
+    Json(json!({"object": "list", "data": [model(app).await.0]}))
 }
 
 pub(crate) async fn props(Shared(app): State) -> Json {
