@@ -19,11 +19,15 @@ pub fn trials() -> Vec<Trial> {
         trial("conformance::lavapipe_with_subgroups_of_16", || lavapipe_with_subgroups_of(16)),
         trial("conformance::cuda", || all_pass(&conform("cuda", None)?)),
         trial("conformance::cpu", || all_pass(&conform("cpu", None)?)),
-        trial("conformance::vulkan_validation_layer_is_silent", layer_is_silent),
         always("conformance::paths_against_each_other", paths_against_each_other),
         trial("conformance::a_model_across_backends", a_model_across_backends),
         always("conformance::bad_comparisons", bad_comparisons),
     ]
+}
+
+/// These read the long run on Vulkan, and would idle a thread if they came before it ended.
+pub fn last_trials() -> Vec<Trial> {
+    vec![trial("conformance::vulkan_validation_layer_is_silent", layer_is_silent)]
 }
 
 static VULKAN: LazyLock<Result<Vec<Finished>, Skipped>> =
@@ -62,7 +66,7 @@ fn lavapipe_with_subgroups_of(size: usize) -> Outcome {
 fn all_pass(runs: &[Finished]) -> Outcome {
     for run in runs {
         let passed = run.status == Some(0) && run.stdout.contains(" passed, 0 failed\n");
-        assert!(passed, "{}", remarks(run));
+        assert!(passed, "status {:?}\n{}", run.status, remarks(run));
     }
     Ok(())
 }

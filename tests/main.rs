@@ -32,6 +32,7 @@ fn main() -> ExitCode {
         chat::trials,
         serve::trials,
         page::trials,
+        conformance::last_trials,
     ];
     let trials = trials.into_iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()

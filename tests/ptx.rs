@@ -25,6 +25,7 @@ fn assemble(arch: &str) -> Outcome {
     kernels.sort();
     kernels.dedup();
     for skeleton in HOT {
+        let skeleton = if (skeleton, arch) == ("mmq", "sm_90") { "wgmma" } else { skeleton };
         assert!(kernels.iter().any(|ptx| is(skeleton, ptx)), "no model uses {skeleton}");
     }
     for ptx in &kernels {

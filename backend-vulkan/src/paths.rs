@@ -82,7 +82,7 @@ fn choose_matrices(
 ) -> Option<Matrices> {
     let habits = Habits::of(facts);
     let allowed = options.allow(COOPERATIVE_MATRIX) && options.allow(HALF_FLOATS);
-    if !allowed || !facts.half_floats || habits.slow_matrices {
+    if !allowed || !facts.half_floats || habits.slow_matrices || subgroup > habits.matrix_lanes {
         return None;
     }
     let is_square = |[m, n, k]: Shape| m == n && n == k;

@@ -35,6 +35,8 @@ pub(crate) struct Habits {
     pub prefers_bytes: bool,
     /// Whether it offers matrices that are slower than its integer dot product.
     pub slow_matrices: bool,
+    /// The widest subgroup with which its driver's matrices work.
+    pub matrix_lanes: usize,
     pub unrolls: bool,
     pub subgroup_barriers: bool,
     /// To assume, if it does not tell.
@@ -47,6 +49,7 @@ const UNKNOWN: Habits = Habits {
     operands: 8,
     prefers_bytes: false,
     slow_matrices: false,
+    matrix_lanes: usize::MAX,
     unrolls: true,
     subgroup_barriers: true,
     processors: 8,
@@ -161,8 +164,9 @@ pub(crate) const PROFILES: [Profile; 9] = [
         },
         resembles: |facts| facts.driver_id == DriverId::MESA_LLVMPIPE,
         // It counts a subgroup's barrier as one of the workgroup's, and falls out of step when only
-        // some subgroups reach it.
+        // some subgroups reach it. With vectors of 512 bits it offers matrices, and crashes on them.
         habits: Habits {
+            matrix_lanes: 8,
             fragments: 16,
             operands: 32,
             unrolls: false,
