@@ -126,15 +126,7 @@ impl Backend for Cpu {
         buffers.sum::<usize>() + largest_partials(plans)
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        self.load_watched(plans, &|_| ())
-    }
-
-    fn load_watched(
-        &self,
-        plans: &[Arc<Plan>],
-        filled: &Filled,
-    ) -> Result<Box<dyn Executor>, Error> {
+    fn load(&self, plans: &[Arc<Plan>], filled: &Filled) -> Result<Box<dyn Executor>, Error> {
         Ok(Box::new((self.load)(plans, &self.crews, filled)?))
     }
 }

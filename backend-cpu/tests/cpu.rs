@@ -76,7 +76,7 @@ fn load(
     let capacity = Counts { tokens: TOKENS, outputs: 0, sampled: 0 };
     let plan =
         Planner::new(backend.capabilities().clone(), disabled).plan(graph.clone(), role, capacity);
-    let mut executor = backend.load(&[plan.unwrap()]).unwrap();
+    let mut executor = backend.load(&[plan.unwrap()], &|_| ()).unwrap();
     executor.write("pages", 0, &PAGES).unwrap();
     for cache in ["keys", "values"] {
         executor.write(cache, 0, &[u32::MAX; CELLS * KV_HEADS * SIZE / 2]).unwrap();

@@ -19,7 +19,7 @@ fn load(graph: Graph) -> Box<dyn Executor> {
     let (buffers, steps) = (Vec::new(), Vec::new());
     let graph = Arc::new(graph);
     let plan = Plan { graph, role: Role::Decode, capacity: ONE, buffers, steps, result: None };
-    Reference::new().load(&[Arc::new(plan)]).unwrap()
+    Reference::new().load(&[Arc::new(plan)], &|_| ()).unwrap()
 }
 
 fn floats<'g>(g: &'g Builder, shape: &[usize], values: &[f32]) -> Value<'g> {

@@ -182,15 +182,7 @@ impl Backend for Cuda {
         }
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        self.load_watched(plans, &|_| ())
-    }
-
-    fn load_watched(
-        &self,
-        plans: &[Arc<Plan>],
-        filled: &Filled,
-    ) -> Result<Box<dyn Executor>, Error> {
+    fn load(&self, plans: &[Arc<Plan>], filled: &Filled) -> Result<Box<dyn Executor>, Error> {
         let context = self.context.as_ref().map_err(|why| Error::Unavailable(why.clone()))?;
         let program = program::Program::load(context, self.arch, self.overlaps, plans, filled)?;
         Ok(Box::new(executor::Runner::new(context, program, self.replays)?))

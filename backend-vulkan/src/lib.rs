@@ -175,15 +175,7 @@ impl Backend for Vulkan {
         Some(self.compiler().and_then(|gpu| launches.map(|launch| explain(&gpu, launch)).collect()))
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
-        self.load_watched(plans, &|_| ())
-    }
-
-    fn load_watched(
-        &self,
-        plans: &[Arc<Plan>],
-        filled: &Filled,
-    ) -> Result<Box<dyn Executor>, Error> {
+    fn load(&self, plans: &[Arc<Plan>], filled: &Filled) -> Result<Box<dyn Executor>, Error> {
         let absent = || Error::Unavailable("a profile cannot run a model".into());
         let gpu = self.gpu.as_ref().ok_or_else(absent)?;
         let program = program::Program::load(gpu, plans, filled)?;

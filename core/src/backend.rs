@@ -37,13 +37,9 @@ pub trait Backend: Send + Sync {
     }
 
     /// Takes all the memory that the plans will ever need, uploads their constants and compiles
-    /// their steps. The plans share state and constants by name.
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error>;
-
-    /// The same, telling `filled` of the allocations as they get their contents.
-    fn load_watched(&self, plans: &[Arc<Plan>], _: &Filled) -> Result<Box<dyn Executor>, Error> {
-        self.load(plans)
-    }
+    /// their steps. The plans share state and constants by name. `filled` is told of the
+    /// allocations as they get their contents.
+    fn load(&self, plans: &[Arc<Plan>], filled: &Filled) -> Result<Box<dyn Executor>, Error>;
 }
 
 /// Follows a load, from any thread.

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use bytemuck::cast_slice;
 use half::f16;
-use whipcrack_core::backend::{Arithmetic, Backend, Capabilities, Device, Error, Executor, Kind};
+use whipcrack_core::backend::{
+    Arithmetic, Backend, Capabilities, Device, Error, Executor, Filled, Kind,
+};
 use whipcrack_core::graph::{Counts, Element, Graph, NodeId, Op};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Plan;
@@ -73,7 +75,7 @@ impl Backend for Reference {
         &self.capabilities
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, Error> {
+    fn load(&self, plans: &[Arc<Plan>], _: &Filled) -> Result<Box<dyn Executor>, Error> {
         let mut sizes: HashMap<&str, (Element, usize, usize)> = HashMap::new();
         for plan in plans {
             for (_, node) in plan.graph.nodes() {

@@ -182,7 +182,7 @@ impl Bench {
             Arc::make_mut(&mut plan).buffers.push(guarded);
         }
 
-        let mut executor = subject.backend.load(&[plan])?;
+        let mut executor = subject.backend.load(&[plan], &|_| ())?;
         for (index, words) in parts.states.iter().enumerate() {
             executor.write(&index.to_string(), 0, words)?;
         }

@@ -1,7 +1,7 @@
 //! Faults planted in a sound backend, which the cases must find.
 
 use whipcrack_backend_cpu::Cpu;
-use whipcrack_core::backend::{self, Executor};
+use whipcrack_core::backend::{self, Executor, Filled};
 use whipcrack_core::cache::Cache;
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::plan::{Kernel, Step};
@@ -25,10 +25,14 @@ impl Backend for Faulty {
         &self.capabilities
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, backend::Error> {
+    fn load(
+        &self,
+        plans: &[Arc<Plan>],
+        filled: &Filled,
+    ) -> Result<Box<dyn Executor>, backend::Error> {
         let mut plans = plans.to_vec();
         plans.iter_mut().flat_map(|plan| &mut Arc::make_mut(plan).steps).for_each(self.fault);
-        self.cpu.load(&plans)
+        self.cpu.load(&plans, filled)
     }
 }
 

@@ -82,7 +82,7 @@ fn distribution(subject: &Subject, sampling: &Sampling, kept: usize) -> Result<D
     let graph = g.finish(Some(ids("picks", Dim::Sampled).assign(picks)))?;
     let mut planner = Planner::new(subject.backend.capabilities().clone(), &subject.disabled);
     let plans = [planner.plan(graph, Role::Decode, Counts::all(ROWS))?];
-    let mut executor = subject.backend.load(&plans)?;
+    let mut executor = subject.backend.load(&plans, &|_| ())?;
 
     let score = |token: usize| token as f32 * 0.8_f32.ln();
     let scores: Vec<u32> = (0..ROWS * WIDTH).map(|at| score(at % WIDTH).to_bits()).collect();

@@ -53,7 +53,8 @@ fn product(bytes: usize) -> Result<Graph, Error> {
 fn rate(backend: &dyn Backend, graph: Graph) -> Result<f64, Error> {
     let (mut planner, counts) = (Planner::new(backend.capabilities().clone(), &[]), Counts::all(1));
     let plans = [planner.plan(graph, Role::Decode, counts)?];
-    let (mut executor, bytes) = (backend.load(&plans)?, Memory::of(&plans).bytes(|_| true));
+    let (mut executor, bytes) =
+        (backend.load(&plans, &|_| ())?, Memory::of(&plans).bytes(|_| true));
     let mut best: f64 = 0.0;
     for _ in 0..BURSTS {
         let (start, mut runs) = (Instant::now(), IN_FLIGHT);

@@ -53,7 +53,7 @@ impl Session {
 
     /// Compiles and uploads what is planned.
     pub fn load(blueprint: Blueprint) -> Result<Self, Error> {
-        let executor = blueprint.backend.load(&blueprint.plans)?;
+        let executor = blueprint.backend.load(&blueprint.plans, &|_| ())?;
         Ok(Self::loaded(blueprint, executor))
     }
 

@@ -23,7 +23,7 @@ impl Session {
         let total = Memory::of(plans).0.values().map(|(_, home)| bytes(home)).sum();
         let (sender, receiver) = mpsc::channel();
         let executor = thread::scope(|scope| {
-            let load = move || backend.load_watched(plans, &|home| _ = sender.send(bytes(home)));
+            let load = move || backend.load(plans, &|home| _ = sender.send(bytes(home)));
             let (loader, mut done) = (scope.spawn(load), 0);
             progress(done, total);
             for more in receiver.into_iter().filter(|&more| more > 0) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use whipcrack_backend_cpu::Cpu;
-use whipcrack_core::backend::{self, Backend, Capabilities, Device, Executor, Kind};
+use whipcrack_core::backend::{self, Backend, Capabilities, Device, Executor, Filled, Kind};
 use whipcrack_core::gguf::{Gguf, Value};
 use whipcrack_core::graph::{Dim, PAGE};
 use whipcrack_core::plan::{Plan, Role};
@@ -25,8 +25,12 @@ impl Backend for Card {
         self.0.capabilities()
     }
 
-    fn load(&self, plans: &[Arc<Plan>]) -> Result<Box<dyn Executor>, backend::Error> {
-        self.0.load(plans)
+    fn load(
+        &self,
+        plans: &[Arc<Plan>],
+        filled: &Filled,
+    ) -> Result<Box<dyn Executor>, backend::Error> {
+        self.0.load(plans, filled)
     }
 }
 

@@ -159,7 +159,7 @@ impl Runtime {
             programs.len() >= MOST_PROGRAMS || taken + bytes > room
         };
         while crowded(&loaded.programs) && loaded.programs.pop_front().is_some() {}
-        let executor = backend.load(&plans)?;
+        let executor = backend.load(&plans, &|_| ())?;
         loaded.statistics.plans += 1;
         let [plan] = plans;
         Ok(Program { form: form.clone(), plan, executor, bytes })
