@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const SKELETONS: [&str; 9] =
-    ["argmax", "flash", "gather", "largest", "mmq", "mmvq", "rows", "splits", "wgmma"];
+const SKELETONS: [&str; 10] =
+    ["argmax", "batch", "flash", "gather", "largest", "mmq", "mmvq", "rows", "splits", "wgmma"];
 
 fn main() {
     println!("cargo:rerun-if-changed=kernels\ncargo:rerun-if-changed=src/mlir/bridge.cpp");

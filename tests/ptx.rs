@@ -8,7 +8,7 @@ use crate::support::{Outcome, Run, Skipped, file_of, tiny_file, trial, whip};
 
 const FAMILIES: [&str; 5] = ["llama", "qwen2", "qwen3", "gemma3", "gemma4"];
 /// The kernels whose speed a trip through local memory would ruin.
-const HOT: [&str; 4] = ["mmvq", "mmq", "flash", "splits"];
+const HOT: [&str; 5] = ["mmvq", "batch", "mmq", "flash", "splits"];
 
 pub fn trials() -> Vec<Trial> {
     let for_arch = |arch: &'static str| trial(format!("ptx::{arch}"), move || assemble(arch));
@@ -50,7 +50,7 @@ fn is(skeleton: &str, ptx: &str) -> bool {
 
 fn kernels(family: &str, arch: &str) -> Vec<String> {
     let (model, cache) = (tiny_file(family), tempfile::tempdir().unwrap());
-    let emitted = ["", "--prefill"].map(|role| {
+    let emitted = ["", "-np 16", "--prefill"].map(|role| {
         let mut plan =
             whip(&format!("plan --backend cuda --cuda-arch {arch} --emit ptx {role} -m"));
         plan.arg(model.path()).env("XDG_CACHE_HOME", cache.path()).succeed().stdout

@@ -1,41 +1,52 @@
 // The COUNT largest values of a row. Each of its PARTS blocks leaves its own in the workspace, and
 // the last to finish finds the largest of those.
 //
-// A thread holds a few values, as keys that order as their floats do. The COUNT-th highest of the
-// threads' maxima is a bound that COUNT values reach, and that only the values of fewer than COUNT
-// threads exceed. Those are listed and ranked by counting, and any ranks that are left take the
-// bound. The order of the list changes nothing.
+// A thread holds a few values, as keys that order as their floats do, and four lanes are a *team*.
+// The COUNT-th highest of the teams' maxima is a bound that COUNT values reach, and that only the
+// values of fewer than COUNT teams exceed. Those are listed and ranked by counting, and any ranks
+// that are left take the bound. The order of the list changes nothing.
 #include "epilogue.cuh"
 
 CONSTANT WIDTH, PARTS, COUNT;
 HOOK float value(Frame *, u32 row, u32 col);
 
-constexpr u32 MOST_EACH = 32;
+constexpr u32 MOST_EACH = 32, TEAM = 4;
+
+// How many numbers below `len` pass a test. The lanes of a team share the work.
+template <class Test> INLINE u32 count_together(u32 len, Test passes) {
+    u32 count = 0;
+    _Pragma("unroll 8") for (u32 i = lane() % TEAM; i < len; i += TEAM) count += passes(i);
+    count += swap_lanes(count, 1);
+    return count + swap_lanes(count, 2);
+}
 
 // Calls `keep(rank, key)` for the COUNT highest of the `each` keys that `fetch(i)` gives a thread.
 template <class Fetch, class Keep> INLINE void select(u32 each, Fetch fetch, Keep keep) {
-    u32 *maxima = (u32 *)shared_memory, *bound = maxima + THREADS, *listed = bound + 1, *list = bound + 4;
+    const u32 teams = THREADS / TEAM, team = thread() / TEAM;
+    u32 *maxima = (u32 *)shared_memory, *bound = maxima + teams, *listed = bound + 1, *list = bound + 4;
     u32 keys[MOST_EACH], top = 0;
     UNROLL for (u32 i = 0; i < each; i++) keys[i] = fetch(i), top = max(top, keys[i]);
-    maxima[thread()] = top;
+    top = max(top, swap_lanes(top, 1));
+    top = max(top, swap_lanes(top, 2));
+    if (lane() % TEAM == 0) maxima[team] = top;
     if (thread() == 0) *bound = ~0u, *listed = 0;
     __syncthreads();
 
-    u32 higher = 0;
-    UNROLL for (u32 i = 0; i < THREADS; i++) higher += maxima[i] > top;
-    if (higher < COUNT) __nvvm_atom_min_gen_ui(bound, top);
+    const u32 higher = count_together(teams, [&](u32 i) LAMBDA { return maxima[i] > top; });
+    if (higher < COUNT && lane() % TEAM == 0) __nvvm_atom_min_gen_ui(bound, top);
     __syncthreads();
 
+    const u32 least = *bound;
     UNROLL for (u32 i = 0; i < each; i++)
-        if (keys[i] > *bound) list[__nvvm_atom_add_gen_i((int *)listed, 1)] = keys[i];
+        if (keys[i] > least) list[__nvvm_atom_add_gen_i((int *)listed, 1)] = keys[i];
     __syncthreads();
 
     const u32 len = *listed;
-    ROLLED for (u32 own = thread(); own < max(len, COUNT); own += THREADS) {
-        const u32 key = own < len ? list[own] : *bound;
-        u32 rank = own < len ? 0 : own;
-        if (own < len) for (u32 i = 0; i < len; i++) rank += list[i] > key || (list[i] == key && i < own);
-        if (rank < COUNT) keep(rank, key);
+    ROLLED for (u32 first = 0; first < max(len, COUNT); first += teams) {
+        const u32 own = first + team, key = own < len ? list[own] : least;
+        const u32 before = count_together(len, [&](u32 i) LAMBDA { return list[i] > key - (i < own); });
+        const u32 rank = own < len ? before : own;
+        if (rank < COUNT && lane() % TEAM == 0) keep(rank, key);
     }
 }
 

@@ -41,6 +41,9 @@ INLINE Floats mma_halves(Words a, u32 b0, u32 b1, Floats sums) {
     return {c0, c1, c2, c3};
 }
 
+// An integer sum that starts from the bits of 1.5 * 2^23 ends as a float, with no conversion.
+constexpr float BIAS = 12582912.f;
+
 // Signed bytes, over one half of the 32.
 INLINE Ints mma_half_bytes(u32 upper, u32 lower, u32 b, Ints sums) {
     int c0 = sums.x, c1 = sums.y, c2 = sums.z, c3 = sums.w;

@@ -10,8 +10,6 @@
 CONSTANT FRAGMENTS, HALVES;
 
 constexpr u32 MOST_FRAGMENTS = 4;
-// An integer sum that starts from the bits of 1.5 * 2^23 ends as a float, with no conversion.
-constexpr float BIAS = 12582912.f;
 
 INLINE u32 input_unit() { return HALVES ? 64 : sizeof(Rounded); }
 INLINE u32 weight_unit() { return HALVES ? 64 : 32; }
@@ -58,8 +56,8 @@ struct Mmq : Strips {
             place[1] = codes.high;
             UNROLL for (u32 half = 0; half < 2; half++) {
                 if (half > scales_halves(matrix)) continue;
-                *to.factor(half, unit, strip * STRIP + shuffled()) = codes.scales[half];
-                if (has_minimum(matrix)) *to.factor(2 + half, unit, strip * STRIP + shuffled()) = codes.minimums[half];
+                *to.factor(half, unit, strip * STRIP + shuffled()) = codes.factors[half];
+                if (has_minimum(matrix)) *to.factor(2 + half, unit, strip * STRIP + shuffled()) = codes.factors[2 + half];
             }
         });
     }

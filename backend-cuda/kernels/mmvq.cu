@@ -1,15 +1,11 @@
 // Matrix times a few vectors: bound by the speed at which weights can be read.
 //
-// A block computes COLUMNS columns of one segment for BATCH rows. Thread t takes column
-// t % COLUMNS and stripe t / COLUMNS: the units congruent to it modulo the number of stripes.
-// Neighbouring threads thus read neighbouring records of the weights' tiles, and share their
-// activations. A thread keeps DEPTH units of each operand in flight, and asks for the first of
-// them before its input is even there.
-//
-// Each stripe is summed in order, and the stripes in a fixed tree, whatever BATCH is.
-#include "weights.cuh"
+// A block computes COLUMNS columns of one segment. Thread t takes column t % COLUMNS and stripe
+// t / COLUMNS. Neighbouring threads thus read neighbouring records of the weights' tiles, and share
+// their activations. A thread asks for its first weights before its input is even there.
+#include "stripes.cuh"
 
-CONSTANT COLUMNS, BATCH, DEPTH, FLOATS, PROLOGUE;
+CONSTANT COLUMNS, FLOATS, PROLOGUE;
 // The first of these loads what no earlier step writes.
 HOOK void prologue_inputs(Frame *, Inputs *);
 HOOK void prologue(Frame *, const Inputs *, void *input, void *partials);
@@ -23,14 +19,8 @@ SKELETON void store_eight(const float *values, Floats *to, u32 store) {
 }
 
 INLINE float add_codes(u32 matrix, const Codes &w, const Rounded &x, float sum) {
-    Floats factors = x.factors;
-    int low = dot_bytes(w.low, x.low, 0);
-    if (!scales_halves(matrix)) {
-        sum = fma(w.scales[0] * factors.x, float(dot_bytes(w.high, x.high, low)), sum);
-        return has_minimum(matrix) ? fma(-w.minimums[0], factors.y, sum) : sum;
-    }
-    sum = fma(fma(w.scales[0], float(low), w.scales[1] * float(dot_bytes(w.high, x.high, 0))), factors.x, sum);
-    return has_minimum(matrix) ? fma(-w.minimums[1], factors.w, fma(-w.minimums[0], factors.z, sum)) : sum;
+    const int low = dot_bytes(w.low, x.low, 0), high = dot_bytes(w.high, x.high, scales_halves(matrix) ? 0 : low);
+    return add_unit(matrix, w.factors, x.factors, float(low), float(high), sum);
 }
 
 INLINE float add_floats(const float *weights, const Floats *x, float sum) {
@@ -40,15 +30,15 @@ INLINE float add_floats(const float *weights, const Floats *x, float sum) {
 }
 
 SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 block) {
-    const u32 stripes = THREADS / COLUMNS, stripe = thread() / COLUMNS, operands = segment_operands(segment);
+    const u32 stripe = thread() / COLUMNS, operands = segment_operands(segment);
     const u32 own_col = block * COLUMNS + thread() % COLUMNS, col = min(own_col, segment_width(segment) - 1);
     const u32 first_row = block_y() * BATCH;
-    auto unit_from = [&](u32 base) LAMBDA { return base + stripes <= UNITS ? base + stripe : min(base + stripe, UNITS - 1); };
+    auto unit_from = [&](u32 base) LAMBDA { return base + STRIPES <= UNITS ? base + stripe : min(base + stripe, UNITS - 1); };
 
     Packed packed[MOST_DEPTH][2];
     UNROLL for (u32 d = 0; d < DEPTH; d++)
         UNROLL for (u32 o = 0; o < 2; o++)
-            if (o < operands) fetch(frame, 2 * segment + o, col, unit_from(d * stripes), &packed[d][o]);
+            if (o < operands) fetch(frame, 2 * segment + o, col, unit_from(d * STRIPES), &packed[d][o]);
     Inputs settled;
     if (PROLOGUE) prologue_inputs(frame, &settled);
     await_inputs();
@@ -69,7 +59,7 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
     float sums[MOST_BATCH][2] = {};
     auto round = [&](u32 start) LAMBDA {
         UNROLL for (u32 d = 0; d < DEPTH; d++) {
-            const u32 base = start + d * stripes, ahead = base + DEPTH * stripes;
+            const u32 base = start + d * STRIPES, ahead = base + DEPTH * STRIPES;
             UNROLL for (u32 o = 0; o < 2; o++) {
                 if (o >= operands || base >= UNITS) continue;
                 const u32 matrix = 2 * segment + o;
@@ -87,14 +77,15 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
             }
         }
     };
-    if (BATCH == 1 && !FLOATS && UNITS <= 16 * stripes) UNROLL for (u32 start = 0; start < UNITS; start += DEPTH * stripes) round(start);
-    else ROLLED for (u32 start = 0; start < UNITS; start += DEPTH * stripes) round(start);
+    if (BATCH == 1 && !FLOATS && UNITS <= 16 * STRIPES) UNROLL for (u32 start = 0; start < UNITS; start += DEPTH * STRIPES) round(start);
+    else ROLLED for (u32 start = 0; start < UNITS; start += DEPTH * STRIPES) round(start);
 
     UNROLL for (u32 b = 0; b < BATCH; b++) {
         UNROLL for (u32 o = 0; o < 2; o++) {
             if (o >= operands) continue;
-            UNROLL for (u32 mask = COLUMNS; mask < WARP; mask *= 2) sums[b][o] += swap_lanes(sums[b][o], mask);
-            warp_sums[(2 * b + o) * THREADS + thread()] = sums[b][o];
+            float sum = sums[b][o];
+            UNROLL for (u32 i = 1; i < bundle(); i++) sum += swap_lanes(sums[b][o], i * COLUMNS);
+            warp_sums[(2 * b + o) * THREADS + thread()] = sum;
         }
     }
     __syncthreads();

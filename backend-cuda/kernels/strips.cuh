@@ -27,7 +27,7 @@ INLINE void to_halves(u32 matrix, const Packed *packed, Words *out) {
     Codes codes;
     decode(matrix, packed, &codes);
     UNROLL for (u32 i = 0; i < UNIT / 2; i++) {
-        const Halves scale = _Float16(codes.scales[i / 8]), minimum = _Float16(codes.minimums[i / 8]);
+        const Halves scale = _Float16(codes.factors[i / 8]), minimum = _Float16(codes.factors[2 + i / 8]);
         const Halves code = two_bytes((i < 8 ? codes.low : codes.high)[i / 2 % 4], i % 2);
         out[i / 4][i % 4] = as<u32>(has_minimum(matrix) ? __builtin_elementwise_fma(code, scale, -minimum) : code * scale);
     }

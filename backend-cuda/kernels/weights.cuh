@@ -12,10 +12,11 @@ struct Packed {
     u32 words[32];
 };
 
-// A unit of weights `scale * code - minimum`, with factors for each half.
+// A unit of weights `scale * code - minimum`.
 struct Codes {
     Words low, high;
-    float scales[2], minimums[2];
+    // The scale of each half, and then the minimum of each.
+    Floats factors;
 };
 
 HOOK u32 segment_operands(u32 segment);

@@ -1,7 +1,8 @@
 //! Which skeleton runs a step, and with what sizes. Nothing here needs MLIR or a device.
 
 mod attention;
-mod product;
+mod matrices;
+mod vectors;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -9,7 +10,9 @@ use std::collections::BTreeSet;
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Element, NO_PICK};
 use whipcrack_core::packing::{Packing, UNIT};
-use whipcrack_core::plan::{Allocation, ArgMax, Home, Kernel, Largest, Plan, RowLoop, Step};
+use whipcrack_core::plan::{
+    Allocation, ArgMax, Home, Kernel, Largest, Plan, Product, Role, RowLoop, Step,
+};
 
 use crate::arch::Arch;
 
@@ -125,6 +128,11 @@ pub(crate) fn run_for(columns: usize) -> usize {
     if columns.is_multiple_of(8) { 8 } else { 1 }
 }
 
+/// The run that suits all of a product's segments.
+fn shortest_run(product: &Product) -> usize {
+    product.segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)
+}
+
 /// The shared memory that a row loop's reductions take: a float from each warp.
 fn partials_bytes(rows: &RowLoop) -> usize {
     rows.reductions.len() * MOST_THREADS / WARP * 4
@@ -142,7 +150,10 @@ impl Job<'_> {
     fn launch(&self) -> Launch {
         let (schedule, grid) = match &self.step.kernel {
             Kernel::Rows(rows) => self.rows(rows),
-            Kernel::Product(product) => self.product(product),
+            Kernel::Product(product) => match self.plan.role {
+                Role::Prompt => self.prompt_product(product),
+                Role::Decode => self.decode_product(product),
+            },
             Kernel::Gather(gather) => self.gather(self.plan[gather.table].width),
             Kernel::Attention(attention) => self.attention(attention),
             Kernel::ArgMax(argmax) => self.argmax(argmax),
@@ -208,7 +219,8 @@ impl Job<'_> {
         let schedule = Schedule {
             skeleton: "largest",
             threads,
-            shared_bytes: 4 * (threads + 4 + count * each),
+            // The maxima of teams of four, a header, and the list.
+            shared_bytes: 4 * (threads / 4 + 4 + count * 4 * each),
             constants: vec![("WIDTH", width), ("PARTS", parts), ("COUNT", count), ("RUN", 1)],
             ..Schedule::default()
         };

@@ -18,6 +18,9 @@ pub struct Plan {
     /// Show how a prompt is computed, not a generated token
     #[arg(long)]
     prefill: bool,
+    /// Show a decode step for this many sequences; also spelled -np
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    parallel: usize,
     /// Plan and compile for a class of Vulkan device, which need not be present
     #[arg(long, value_name = "NAME", value_parser = profiles())]
     profile: Option<String>,
@@ -29,7 +32,7 @@ impl Plan {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let model = self.setup.source.open()?;
         let mut options = self.setup.options(&model);
-        options.profile = self.profile;
+        (options.profile, options.sequences) = (self.profile, self.parallel);
         let blueprint = Blueprint::new(&model, &options)?;
         eprintln!("{}", blueprint.device());
         let role = if self.prefill { Role::Prompt } else { Role::Decode };

@@ -17,10 +17,10 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("bits/reuse under random edits, gemma3 with a q8_0 cache", |subject| {
             random_edits(subject, "gemma3", 2, quantize_cache)
         }),
-        Case::new("bits/decoding alone and among 3 and 16, gemma4", |s| batching(s, "gemma4")),
+        Case::new("bits/decoding alone and among 3, 7 and 16, gemma4", |s| batching(s, "gemma4")),
     ];
     let others = [
-        Case::new("bits/decoding alone and among 3 and 16, qwen2", |s| batching(s, "qwen2")),
+        Case::new("bits/decoding alone and among 3, 7 and 16, qwen2", |s| batching(s, "qwen2")),
         Case::new("bits/chunks of 13 and 512, gemma4", |s| chunking(s, "gemma4", &[13])),
         Case::new("bits/every schedule, llama", |subject| schedules(subject, "llama"))
             .only(|subject| subject.thorough && subject.backend.capabilities().schedules > 1),
@@ -68,7 +68,7 @@ fn batching(subject: &Subject, family: &str) -> Result<Deviation, Error> {
     let mut sequences: Vec<Sequence> = Vec::new();
     for n in 0..16 {
         let len = if n == 0 { PROMPT } else { 4 * n };
-        sequences.push(session.admit(len + 2 * STEPS, Sampling::GREEDY)?);
+        sequences.push(session.admit(len + 3 * STEPS, Sampling::GREEDY)?);
         session.prefill(&sequences[n], &tokens(n as u64, len))?;
     }
     // The first sequence's logits, when it is the last row of a batch.
@@ -83,8 +83,11 @@ fn batching(subject: &Subject, family: &str) -> Result<Deviation, Error> {
         }
         Ok(logits)
     };
-    let alone = among(1)?;
-    Ok(differing(differences(&alone, &among(3)?) + differences(&alone, &among(16)?)))
+    let (alone, mut count) = (among(1)?, 0);
+    for rows in [3, 7, 16] {
+        count += differences(&alone, &among(rows)?);
+    }
+    Ok(differing(count))
 }
 
 /// Sampled tokens are the same whether the device feeds itself or the host feeds it, across the

@@ -22,6 +22,9 @@ const DEFAULT_CONTEXT: usize = 8192;
 const SMALLEST_DEFAULT_CONTEXT: usize = 512;
 const LARGEST_CONTEXT: usize = 1 << 20;
 const LARGEST_CHUNK: usize = 8192;
+/// A conversation's turn is often no longer than this, and would leave most of a GPU idle in the
+/// tiles of a whole chunk. It has a plan of its own.
+const SHORT_CHUNK: usize = 128;
 const MOST_SEQUENCES: usize = 256;
 const LONGEST_DRAFT: usize = 31;
 /// The room that [`Options::all_logits`] makes.
@@ -31,7 +34,7 @@ const LOGITS_BYTES: usize = 128 << 20;
 #[derive(Clone)]
 pub struct Blueprint {
     pub(crate) backend: Arc<dyn Backend>,
-    /// The prompt plan, then a decode plan for 1, 2, 4... rows.
+    /// The plan for a whole chunk, perhaps one for a short one, then decode plans for 1, 2, 4... rows.
     pub(crate) plans: Vec<Arc<Plan>>,
     pub(super) context: usize,
     pub(super) sequences: usize,
@@ -143,7 +146,11 @@ impl Blueprint {
         let layout = self.layout(model, options, tables_on_host);
         let tokens = options.chunk.min(self.context);
         let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
-        let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
+        let short = tokens >= 2 * SHORT_CHUNK && self.device().kind != Kind::Processor;
+        let prompts = [tokens].into_iter().chain(short.then_some(SHORT_CHUNK)).map(|tokens| {
+            let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
+            (Role::Prompt, Counts { tokens, outputs, sampled: 1 })
+        });
         let buckets = (0..=self.decode_rows().ilog2()).map(|power| 1 << power);
         let decode = buckets.map(|rows: usize| (Role::Decode, Counts::all(rows)));
 
@@ -151,9 +158,7 @@ impl Blueprint {
         let plan = |(role, counts): (Role, Counts)| {
             Ok(planner.plan(forward::graph(model, &layout, role)?, role, counts)?)
         };
-        let batches =
-            [(Role::Prompt, Counts { tokens, outputs, sampled: 1 })].into_iter().chain(decode);
-        self.plans = batches.map(plan).collect::<Result<_, Error>>()?;
+        self.plans = prompts.chain(decode).map(plan).collect::<Result<_, Error>>()?;
         let table = |op: &Op| {
             if let Op::State(name, ..) = op { model.gguf.tensor(name).cloned() } else { None }
         };
@@ -262,9 +267,11 @@ impl Blueprint {
     }
 
     /// A stage of compilation as text: `graph`, `plan`, or a language that the backend compiles
-    /// through, such as `wgsl`. The text is for people, and may change.
+    /// through, such as `wgsl`. It is that of a whole chunk, or of a step for all sequences. The
+    /// text is for people, and may change.
     pub fn emit(&self, role: Role, stage: &str) -> Result<String, Error> {
-        let plan = &self.plans[self.plan_for(role, 1)];
+        let rows = if role == Role::Prompt { self.prompt_rows() } else { self.sequences };
+        let plan = &self.plans[self.plan_for(role, rows)];
         match stage {
             "graph" => Ok(plan.graph.to_string()),
             "plan" => Ok(plan.to_string()),
@@ -285,11 +292,10 @@ impl Blueprint {
         }
     }
 
-    /// The index of the plan that runs a batch.
+    /// The index of the smallest plan that holds a batch.
     pub(crate) fn plan_for(&self, role: Role, rows: usize) -> usize {
-        match role {
-            Role::Prompt => 0,
-            Role::Decode => 1 + rows.next_power_of_two().ilog2() as usize,
-        }
+        let capacity = |&index: &usize| self.plans[index].capacity.tokens;
+        let holds = |index: &usize| self.plans[*index].role == role && capacity(index) >= rows;
+        (0..self.plans.len()).filter(holds).min_by_key(capacity).expect("the batch fits a plan")
     }
 }

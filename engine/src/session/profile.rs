@@ -61,13 +61,13 @@ impl Session {
         if !(1..=self.blueprint.sequences).contains(&sequences.len()) {
             return Err(Error::Invalid("name each sequence to profile once".into()));
         }
-        let index = self.blueprint.plan_for(role, sequences.len());
-        let plan = self.blueprint.plans[index].clone();
         let (sequences, each) = match role {
-            Role::Prompt => (&sequences[..1], tokens.clamp(1, plan.capacity.tokens)),
+            Role::Prompt => (&sequences[..1], tokens.clamp(1, self.blueprint.prompt_rows())),
             Role::Decode => (sequences, 1),
         };
         let rows = sequences.len() * each;
+        let index = self.blueprint.plan_for(role, rows);
+        let plan = self.blueprint.plans[index].clone();
         let tokens = Vec::from_iter((0..rows).map(|row| (row % self.blueprint.vocabulary) as u32));
         let (mut positions, mut outputs) = (Vec::new(), Vec::new());
         for &sequence in sequences {

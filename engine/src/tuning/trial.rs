@@ -27,19 +27,21 @@ impl Trial {
         let batches = Vec::from_iter(blueprint.plans.iter().map(|p| (p.role, p.capacity.tokens)));
         let (mut session, chunk) = (Session::load(blueprint)?, batches[0].1);
         let mut trial = Self { plans: Vec::new(), logits: Vec::new() };
+        let vocabulary = session.blueprint().vocabulary;
+        let text = |first: usize, len: usize| {
+            Vec::from_iter((first..first + len).map(|at| (at * 7919 % vocabulary) as u32))
+        };
         let mut all: Vec<Sequence> = Vec::new();
         for n in 0..sequences {
             all.push(session.admit(room(depth, chunk), Sampling::GREEDY)?);
-            let vocabulary = session.blueprint().vocabulary;
-            let text = (n..=n + depth).map(|at| (at * 7919 % vocabulary) as u32);
-            session.prefill(&all[n], &Vec::from_iter(text))?;
+            session.prefill(&all[n], &text(n, depth + 1))?;
         }
-        for (role, rows) in batches {
+        for &(role, rows) in &batches {
             let batch = Vec::from_iter(all.iter().take(rows));
             if role == Role::Decode {
                 session.decode(&Vec::from_iter(batch.iter().map(|&sequence| (sequence, 0))))?;
+                trial.logits.extend(session.logits()?.into_iter().map(f32::to_bits));
             }
-            trial.logits.extend(session.logits()?.into_iter().map(f32::to_bits));
             let runs = (0..WARM_UP + RUNS).map(|_| session.time_steps(&batch, role, rows));
             let runs = runs.collect::<Result<Vec<_>, _>>()?;
             let (plan, mut shapes) = (&runs[0].plan, BTreeMap::new());
@@ -52,6 +54,11 @@ impl Trial {
             }
             trial.plans.push(shapes);
         }
+        // These come last, so that all timing is at one depth.
+        for (_, rows) in batches.into_iter().filter(|&(role, _)| role == Role::Prompt) {
+            session.prefill(&all[0], &text(0, rows))?;
+            trial.logits.extend(session.logits()?.into_iter().map(f32::to_bits));
+        }
         Ok(trial)
     }
 
@@ -61,9 +68,9 @@ impl Trial {
     }
 }
 
-/// The positions that a trial's sequence needs: its depth, a token for each plan, and a chunk.
+/// The positions that a trial's sequence needs: its depth, a token for each plan, and two chunks.
 pub(super) fn room(depth: usize, chunk: usize) -> usize {
-    depth + usize::BITS as usize + chunk
+    depth + usize::BITS as usize + 2 * chunk
 }
 
 impl Times {

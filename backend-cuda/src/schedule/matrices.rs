@@ -1,13 +1,10 @@
-//! Schedules for products.
+//! Schedules for a prompt's products.
 
 use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{Product, Role, Segment};
+use whipcrack_core::plan::{Product, Segment};
 
-use super::{Grid, Job, Schedule, WARP, partials_bytes, run_for};
-
-/// The most rows for which a matrix-vector block reads its weights once.
-const MOST_BATCH: usize = 8;
+use super::{Grid, Job, Schedule, WARP, shortest_run};
 
 /// A matrix-matrix block: its warps, and the fragments of 16 rows that each computes.
 #[derive(Clone, Copy)]
@@ -30,54 +27,8 @@ impl Tile {
 }
 
 impl Job<'_> {
-    pub(super) fn product(&self, product: &Product) -> (Schedule, Grid) {
-        match self.plan.role {
-            Role::Prompt if self.arch.warpgroups => self.wgmma(product),
-            Role::Prompt => self.mmq(product),
-            Role::Decode => self.mmvq(product),
-        }
-    }
-
-    /// A block's threads and columns fix the order of its sums, so they must not follow the batch.
-    fn mmvq(&self, product: &Product) -> (Schedule, Grid) {
-        let (input, segments) = (&self.plan[product.input], &product.segments);
-        let (units, floats) = (input.width / UNIT, input.element == Element::F32);
-        let blocks = |columns: usize| segments.iter().map(move |s| s.width.div_ceil(columns));
-        let rounds = segments
-            .iter()
-            .flat_map(|segment| &segment.stores)
-            .any(|store| self.plan[store.buffer].element == Element::Q8);
-        let fills = |&columns: &usize| blocks(columns).sum::<usize>() >= 3 * self.arch.processors;
-        let columns = [32, 16].into_iter().find(fills).unwrap_or(8);
-        let columns = if rounds { UNIT } else { columns };
-        let few = 2 * blocks(columns).sum::<usize>() < 3 * self.arch.processors;
-        let threads = if few && units * columns >= 1024 { 512 } else { 256 };
-
-        let operands = segments.iter().map(|segment| segment.operands.len()).max().unwrap_or(1);
-        let batch = self.capacity().min(MOST_BATCH).min(threads / WARP);
-        let in_flight = self.step.choose(if batch > 2 { &[1, 2, 4] } else { &[4, 2, 8, 1] });
-        let depth = if floats { 1 } else { in_flight / operands };
-        let depth = depth.clamp(1, units.div_ceil(threads / columns));
-        let prologue = product.prologue.as_ref();
-        let staged =
-            prologue.map_or(0, |rows| partials_bytes(rows) + input.element.size_of(rows.width));
-        let schedule = Schedule {
-            skeleton: "mmvq",
-            threads,
-            resident: 0,
-            shared_bytes: 2 * batch * threads * 4 + staged,
-            constants: vec![
-                ("UNITS", units),
-                ("RUN", 1),
-                ("COLUMNS", columns),
-                ("BATCH", batch),
-                ("DEPTH", depth),
-                ("FLOATS", floats.into()),
-                ("PROLOGUE", prologue.is_some().into()),
-            ],
-            segments: blocks(columns).collect(),
-        };
-        (schedule, Grid::by_rows(blocks(columns).sum(), batch))
+    pub(super) fn prompt_product(&self, product: &Product) -> (Schedule, Grid) {
+        if self.arch.warpgroups { self.wgmma(product) } else { self.mmq(product) }
     }
 
     fn wgmma(&self, product: &Product) -> (Schedule, Grid) {
@@ -113,7 +64,7 @@ impl Job<'_> {
             shared_bytes: depth * 64 * (4 * tokens + 3 * 32 * strips),
             constants: vec![
                 ("UNITS", units),
-                ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
+                ("RUN", shortest_run(product)),
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
                 ("LOADERS", loaders),
@@ -169,7 +120,7 @@ impl Job<'_> {
             shared_bytes: shared_bytes(depth),
             constants: vec![
                 ("UNITS", input.width / UNIT),
-                ("RUN", segments.iter().map(|segment| run_for(segment.width)).min().unwrap_or(1)),
+                ("RUN", shortest_run(product)),
                 ("TOKENS", tile.tokens()),
                 ("STRIPS", 2 * tile.across),
                 ("LOADERS", threads / WARP),
