@@ -1,18 +1,34 @@
 // A prompt's attention on tensor cores, with an online softmax.
 //
-// The queries of one KV head are numbered through the batch, GROUP for each row. Each warp keeps 16
-// of them, and their sums, in registers. Keys and values go through two buffers in shared memory,
-// KEYS at a time, and are copied into one while the other is used.
+// The queries of one KV head are numbered through the batch, GROUP for each row. A *team* of TEAM
+// warps keeps 16 of them, and their sums, in registers. Each of its warps has a part of the head's
+// dimensions for the scores, which they add up through shared memory, and a slice for the sums.
+// Keys and values go through two buffers in shared memory, KEYS at a time, and are copied into one
+// while the other is used.
 #include "heads.cuh"
 
-CONSTANT KEYS;
+CONSTANT KEYS, TEAM;
 
 constexpr u32 MOST_KEYS = 64;
 
 INLINE u32 key_stride() { return 2 * HEAD + 16; }
-INLINE u32 value_stride() { return 2 * SLICE + 16; }
+INLINE u32 value_stride() { return 2 * TEAM * SLICE + 16; }
 INLINE u8 *key_tile(u32 turn) { return shared_memory + turn * KEYS * (key_stride() + value_stride()); }
 INLINE u8 *value_tile(u32 turn) { return key_tile(turn) + KEYS * key_stride(); }
+INLINE u32 member() { return warp() % TEAM; }
+INLINE u32 part() { return HEAD / TEAM; }
+INLINE u32 block_queries() { return THREADS / WARP / TEAM * 16; }
+
+// Adds up the scores of a team's parts, in order.
+INLINE void add_parts(Floats *scores) {
+    Floats *team = (Floats *)key_tile(2) + (warp() - member()) * (KEYS / 8) * WARP + lane();
+    UNROLL for (u32 n = 0; n < KEYS / 8; n++) team[(member() * (KEYS / 8) + n) * WARP] = scores[n];
+    __syncthreads();
+    UNROLL for (u32 n = 0; n < KEYS / 8; n++) {
+        scores[n] = team[n * WARP];
+        UNROLL for (u32 other = 1; other < TEAM; other++) scores[n] += team[(other * (KEYS / 8) + n) * WARP];
+    }
+}
 
 struct Flash {
     Frame *frame;
@@ -25,16 +41,16 @@ struct Flash {
     float highest[2] = {NO_SCORE, NO_SCORE}, weight[2];
 
     // Late queries have the most keys, so their blocks start first.
-    DEVICE u32 first_query() const { return ((rows * GROUP - 1) / (THREADS / 2) - block_y()) * (THREADS / 2); }
-    DEVICE u32 own_query(u32 r) const { return first_query() + 16 * warp() + 8 * r + lane() / 4; }
+    DEVICE u32 first_query() const { return ((rows * GROUP - 1) / block_queries() - block_y()) * block_queries(); }
+    DEVICE u32 own_query(u32 r) const { return first_query() + warp() / TEAM * 16 + 8 * r + lane() / 4; }
     DEVICE u32 row_of(u32 query) const { return min(query / GROUP, rows - 1); }
     DEVICE u32 head_start(u32 query) const { return (block_x() * GROUP + query % GROUP) * HEAD; }
 
     DEVICE void load_queries(const float *all) {
-        UNROLL for (u32 k = 0; k < HEAD / 16; k++) {
+        UNROLL for (u32 k = 0; k < part() / 16; k++) {
             UNROLL for (u32 i = 0; i < 4; i++) {
                 const float *head = all + (row_of(own_query(i % 2)) * width() + head_start(own_query(i % 2)));
-                Pair pair = *(const Pair *)(head + lane() % 4 * 2 + (16 * k + i / 2 * 8));
+                Pair pair = *(const Pair *)(head + member() * part() + lane() % 4 * 2 + (16 * k + i / 2 * 8));
                 queries[k][i] = saturated_halves(pair.x, pair.y);
             }
         }
@@ -54,13 +70,14 @@ struct Flash {
 
     DEVICE void attend(u32 turn, u32 first, const u32 *own_last, bool on_edge) {
         Floats scores[MOST_KEYS / 8] = {};
-        UNROLL for (u32 k = 0; k < HEAD / 16; k++) {
+        UNROLL for (u32 k = 0; k < part() / 16; k++) {
             UNROLL for (u32 n = 0; n < KEYS / 8; n += 2) {
-                Words keys = load_columns(key_tile(turn) + 8 * n * key_stride() + 32 * k, key_stride());
+                Words keys = load_columns(key_tile(turn) + 8 * n * key_stride() + 2 * member() * part() + 32 * k, key_stride());
                 scores[n] = mma_halves(queries[k], keys.x, keys.y, scores[n]);
                 scores[n + 1] = mma_halves(queries[k], keys.z, keys.w, scores[n + 1]);
             }
         }
+        if (TEAM > 1) add_parts(scores);
         UNROLL for (u32 r = 0; r < 2; r++) {
             const u32 visible = own_last[r] - first - lane() % 4 * 2;
             auto score = [&](u32 i) LAMBDA -> float & { return ((float *)scores)[i / 2 * 4 + 2 * r + i % 2]; };
@@ -85,7 +102,7 @@ struct Flash {
             const Floats a = scores[2 * k], b = scores[2 * k + 1];
             const Words shares = {halves(a.x, a.y), halves(a.z, a.w), halves(b.x, b.y), halves(b.z, b.w)};
             UNROLL for (u32 n = 0; n < SLICE / 8; n += 2) {
-                Words values = load_transposed(value_tile(turn) + (16 * k + lane() % 16) * value_stride() + 16 * (n + lane() / 16));
+                Words values = load_transposed(value_tile(turn) + (16 * k + lane() % 16) * value_stride() + 2 * member() * SLICE + 16 * (n + lane() / 16));
                 sums[n] = mma_halves(shares, values.x, values.y, sums[n]);
                 sums[n + 1] = mma_halves(shares, values.z, values.w, sums[n + 1]);
             }
@@ -106,7 +123,7 @@ struct Flash {
                 sync_warp();
                 const Floats results[2] = {*(Floats *)(staging + own), *(Floats *)(staging + own + 4)};
                 sync_warp();
-                const u32 col = head_start(query) + block_z() * SLICE + first + own;
+                const u32 col = head_start(query) + (block_z() * TEAM + member()) * SLICE + first + own;
                 finish(frame, 0, query / GROUP, col, query < rows * GROUP && first + own < SLICE, (float *)results, (float *)results);
             }
         }
@@ -117,13 +134,13 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
     if (!PLACED_EARLY) await_inputs();
     Flash flash{frame, rows};
     const u32 least = position(frame, flash.row_of(flash.first_query()));
-    const u32 last = flash.last = position(frame, flash.row_of(flash.first_query() + THREADS / 2 - 1));
+    const u32 last = flash.last = position(frame, flash.row_of(flash.first_query() + block_queries() - 1));
     const u32 own_last[2] = {position(frame, flash.row_of(flash.own_query(0))), position(frame, flash.row_of(flash.own_query(1)))};
     flash.begin = window_start(least);
     pages += sequence(frame, 0) * TABLE;
     auto copy = [&](u32 turn, u32 page, u32 first) LAMBDA {
         flash.copy_tile(key_tile(turn), key_stride(), {keys, bool(ROUNDED_KEYS)}, 0, page, first);
-        flash.copy_tile(value_tile(turn), value_stride(), {values, bool(ROUNDED_VALUES)}, block_z() * SLICE, page, first);
+        flash.copy_tile(value_tile(turn), value_stride(), {values, bool(ROUNDED_VALUES)}, block_z() * TEAM * SLICE, page, first);
     };
     const u32 start = flash.begin / KEYS * KEYS, first_page = pages[start / PAGE];
     if (PLACED_EARLY) await_inputs();

@@ -37,8 +37,11 @@ template <class Fetch, class Keep> INLINE void select(u32 each, Fetch fetch, Kee
     __syncthreads();
 
     const u32 least = *bound;
+    u32 above = 0;
+    UNROLL for (u32 i = 0; i < each; i++) above += keys[i] > least;
+    u32 place = above ? __nvvm_atom_add_gen_i((int *)listed, above) : 0;
     UNROLL for (u32 i = 0; i < each; i++)
-        if (keys[i] > least) list[__nvvm_atom_add_gen_i((int *)listed, 1)] = keys[i];
+        if (keys[i] > least) list[place++] = keys[i];
     __syncthreads();
 
     const u32 len = *listed;

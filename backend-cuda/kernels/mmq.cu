@@ -13,13 +13,14 @@ constexpr u32 MOST_FRAGMENTS = 4;
 
 INLINE u32 input_unit() { return HALVES ? 64 : sizeof(Rounded); }
 INLINE u32 weight_unit() { return HALVES ? 64 : 32; }
+INLINE u32 shuffled() { return lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2; }
 // An odd number of 16-byte pieces spreads rows over the banks.
 INLINE u32 input_stride() { return DEPTH * input_unit() + 16; }
 INLINE u32 weight_stride() { return DEPTH * weight_unit() + 16; }
 
 struct Buffer {
     u8 *input, *weights;
-    // By factor (see Codes), then unit, then line; the lines here are not shuffled.
+    // By factor (see Codes), then unit, then line, shuffled so that a lane finds its eight together.
     float *factors;
 
     DEVICE explicit Buffer(u32 index) {
@@ -34,7 +35,7 @@ struct Buffer {
 
 struct Mmq : Strips {
     const u8 *input;
-    Packed packed[MOST_LOADS];
+    Loads loads;
     Floats sums[2][MOST_FRAGMENTS][4];
 
     DEVICE u32 top() const { return warp() / (STRIPS / 2) * FRAGMENTS * 16; }
@@ -46,12 +47,12 @@ struct Mmq : Strips {
             Words *place = (Words *)(to.weights + (strip * STRIP + lane()) * weight_stride() + unit * weight_unit());
             if (HALVES) {
                 Words pieces[4];
-                to_halves(matrix, &packed[i], pieces);
+                to_halves(matrix, loads.of(i, matrix), pieces);
                 UNROLL for (u32 j = 0; j < 4; j++) place[j] = pieces[j];
                 return;
             }
             Codes codes;
-            decode(matrix, &packed[i], &codes);
+            decode(matrix, loads.of(i, matrix), &codes);
             place[0] = codes.low;
             place[1] = codes.high;
             UNROLL for (u32 half = 0; half < 2; half++) {
@@ -130,7 +131,7 @@ struct Mmq : Strips {
     }
 
     DEVICE void run() {
-        fetch_weights(0, packed);
+        fetch_weights(0, loads);
         await_inputs();
         copy_input(Buffer(0), 0);
         store_weights(Buffer(0));
@@ -139,7 +140,7 @@ struct Mmq : Strips {
             const bool more = first + DEPTH < UNITS;
             if (more) {
                 copy_input(Buffer(turn ^ 1), first + DEPTH);
-                fetch_weights(first + DEPTH, packed);
+                fetch_weights(first + DEPTH, loads);
             }
             // With more than two units unrolled, their loads are hoisted until registers spill.
             ROLLED for (u32 pair = 0; pair < DEPTH; pair += 2)

@@ -2,8 +2,7 @@
 //
 // A block computes TOKENS rows by STRIPS *strips* of 32 columns: neighbouring ones, or by turns the
 // same columns of two operands. It takes the inner dimension DEPTH units at a time, always in
-// order, so no size here changes a bit of the result. A strip's columns are shuffled on their way
-// in, so that each lane ends with eight neighbours.
+// order, so no size here changes a bit of the result.
 #pragma once
 #include "weights.cuh"
 
@@ -14,7 +13,20 @@ constexpr u32 STRIP = 32, MOST_LOADS = 4;
 
 INLINE u32 lines() { return STRIPS * STRIP; }
 INLINE u32 loader() { return (warp() - (THREADS / WARP - LOADERS)) % LOADERS; }
-INLINE u32 shuffled() { return lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2; }
+
+// Four lanes have two of every eight columns of a strip, and trade them for eight neighbours each.
+// Shuffling the columns on their way in would spare this, but would scatter every load of weights.
+INLINE void gather_neighbours(float *own) {
+    UNROLL for (u32 mask = 1; mask < 4; mask *= 2) {
+        UNROLL for (u32 low = 0; low < 8; low++) {
+            const u32 high = low | 2 * mask;
+            if (high == low) continue;
+            const bool upper = lane() & mask;
+            const float a = own[low], b = own[high], traded = swap_lanes(upper ? a : b, mask);
+            own[low] = upper ? traded : a, own[high] = upper ? b : traded;
+        }
+    }
+}
 
 // A unit of weights as halves.
 INLINE void to_halves(u32 matrix, const Packed *packed, Words *out) {
@@ -32,6 +44,14 @@ INLINE void to_halves(u32 matrix, const Packed *packed, Words *out) {
         out[i / 4][i % 4] = as<u32>(has_minimum(matrix) ? __builtin_elementwise_fma(code, scale, -minimum) : code * scale);
     }
 }
+
+// A warp's weights on their way. Two operands that shared registers would wait for each other's
+// loads, even those not taken; only floats are too large to be kept apart.
+struct Loads {
+    Packed packed[MOST_LOADS][2];
+
+    DEVICE Packed *of(u32 load, u32 matrix) { return &packed[load][has_codes(matrix) ? matrix % 2 : 0]; }
+};
 
 struct Strips {
     Frame *frame;
@@ -53,10 +73,10 @@ struct Strips {
     }
 
     // The barrier keeps the loads here, well ahead of their use.
-    DEVICE void fetch_weights(u32 first, Packed *packed) const {
+    DEVICE void fetch_weights(u32 first, Loads &to) const {
         each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
-            const u32 col = min(first_col(strip) + shuffled(), segment_width(segment) - 1);
-            fetch(frame, matrix, col, min(first + unit, UNITS - 1), &packed[i]);
+            const u32 col = min(first_col(strip) + lane(), segment_width(segment) - 1);
+            fetch(frame, matrix, col, min(first + unit, UNITS - 1), to.of(i, matrix));
         });
         sync_warp();
     }
@@ -67,6 +87,7 @@ struct Strips {
             const u32 row = block_y() * TOKENS + top + 8 * r + lane() / 4;
             float results[2][8];
             UNROLL for (u32 e = 0; e < 16; e++) results[e / 8][e % 8] = (e < 8 ? first : second)[e % 8 / 2][2 * r + e % 2];
+            gather_neighbours(results[0]), gather_neighbours(results[1]);
             UNROLL for (u32 s = 0; s < 2; s++)
                 if (s == 0 || !paired()) finish(frame, segment, row, first_col(strip + s) + lane() % 4 * 8, row < rows, results[s], results[1]);
         }

@@ -2,14 +2,16 @@
 //
 // Each of the first warpgroups multiplies 64 rows by all the block's strips, straight from shared
 // memory. The other warps feed them: they copy activations two stages ahead, decode weights one
-// stage ahead, and hold those of the next in registers. All meet at one barrier for each stage,
+// stage ahead, and hold those of AHEAD more in registers. All meet at one barrier for each stage,
 // when the stage before it may still be multiplied, and no earlier one is.
 //
 // A stage is made of *panels* of two units. A row of a panel is 128 bytes, in pieces of 16 that
 // change places from row to row so that a column of them spreads over the banks.
 #include "strips.cuh"
 
-constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_STRIPS = 4;
+CONSTANT AHEAD;
+
+constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_STRIPS = 4, MOST_AHEAD = 3;
 
 INLINE u32 multipliers() { return ceil_div(TOKENS, 64) * 4; }
 INLINE u32 stages() { return ceil_div(UNITS, DEPTH); }
@@ -65,7 +67,6 @@ INLINE void multiply(const Strips &strips) {
 
 // Units past the last are any activations times weights of zero.
 INLINE void feed(const Strips &strips, const u8 *input) {
-    Packed packed[MOST_LOADS];
     auto copy_input = [&](u32 stage) LAMBDA {
         const u32 pieces = 4 * DEPTH, threads = LOADERS * WARP, own = loader() * WARP + lane();
         const u32 piece = own % pieces, offset = 16 * min(stage * pieces + piece, 4 * UNITS - 1);
@@ -75,26 +76,30 @@ INLINE void feed(const Strips &strips, const u8 *input) {
         }
         asm volatile("cp.async.commit_group;");
     };
-    auto pass_weights_on = [&](u32 stage) LAMBDA {
+    auto pass_weights_on = [&](u32 stage, Loads &loads) LAMBDA {
         strips.each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
             Words pieces[4];
-            to_halves(matrix, &packed[i], pieces);
+            to_halves(matrix, loads.of(i, matrix), pieces);
             const bool exists = stages() * DEPTH == UNITS || stage * DEPTH + unit < UNITS;
             UNROLL for (u32 j = 0; j < 4; j++)
                 at<Words>(weight_panel(stage, unit / 2), swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) = exists ? pieces[j] : 0;
         });
-        strips.fetch_weights((stage + 1) * DEPTH, packed);
+        strips.fetch_weights((stage + AHEAD) * DEPTH, loads);
     };
 
-    strips.fetch_weights(0, packed);
+    Loads loads[MOST_AHEAD] = {};
+    UNROLL for (u32 i = 0; i < AHEAD; i++) strips.fetch_weights(i * DEPTH, loads[i]);
     await_inputs();
     copy_input(0);
     copy_input(1);
-    ROLLED for (u32 stage = 0; stage < stages(); stage++) {
-        pass_weights_on(stage);
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
-        meet();
-        copy_input(stage + 2);
+    ROLLED for (u32 first = 0; first < stages(); first += AHEAD) {
+        UNROLL for (u32 i = 0; i < AHEAD; i++) {
+            if (stages() % AHEAD != 0 && first + i >= stages()) continue;
+            pass_weights_on(first + i, loads[i]);
+            asm volatile("cp.async.wait_group 1;" ::: "memory");
+            meet();
+            copy_input(first + i + 2);
+        }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -1,15 +1,17 @@
 // The COUNT largest values of a row, in two launches: PARTS workgroups a row each leave their own
 // in the workspace, and then one finds the largest of those.
 //
-// A thread holds EACH values, as keys that order as their floats do. The COUNT-th highest of the
-// threads' maxima is a bound that COUNT values reach, and that only the values of fewer than COUNT
-// threads exceed: as a rule, hardly more than one each. Those are listed and ranked by counting,
-// and any ranks that are left take the bound. The order of the list changes nothing.
+// A thread holds EACH values, as keys that order as their floats do, and two lanes are a *team*. The
+// COUNT-th highest of the teams' maxima is a bound that COUNT values reach, and that only the values
+// of fewer than COUNT teams exceed: as a rule, hardly more than one each. Those are listed and
+// ranked by counting, and any ranks that are left take the bound. The order of the list changes nothing.
 
-var<workgroup> maxima: array<u32, THREADS>;
+const TEAMS: u32 = THREADS / 2u;
+
+var<workgroup> maxima: array<u32, TEAMS>;
 var<workgroup> shared_bound: atomic<u32>;
 var<workgroup> listed: atomic<u32>;
-var<workgroup> list: array<u32, COUNT * EACH>;
+var<workgroup> list: array<u32, 2u * COUNT * EACH>;
 
 fn fetch_key(row: u32, i: u32) -> u32 {
     if MERGING {
@@ -39,7 +41,10 @@ fn kernel() {
         keys[i] = fetch_key(row, i);
         top = max(top, keys[i]);
     }
-    maxima[thread] = top;
+    let team: u32 = thread / 2u;
+    let leads: bool = thread % 2u == 0u;
+    top = max(top, subgroupShuffleXor(top, 1u));
+    if leads { maxima[team] = top; }
     if thread == 0u {
         atomicStore(&shared_bound, 0xffffffffu);
         atomicStore(&listed, 0u);
@@ -47,24 +52,40 @@ fn kernel() {
     workgroupBarrier();
 
     var higher: u32 = 0u;
-    for (var first: u32 = 0u; first != THREADS; first += 16u) {
-        for (var i: u32 = 0u; i < 16u; i++) { higher += u32(maxima[first + i] > top); }
+    for (var first: u32 = 0u; first != TEAMS; first += 32u) {
+        for (var i: u32 = 0u; i < 16u; i++) { higher += u32(maxima[first + 2u * i + thread % 2u] > top); }
     }
-    if higher < COUNT { atomicMin(&shared_bound, top); }
+    higher += subgroupShuffleXor(higher, 1u);
+    if leads && higher < COUNT { atomicMin(&shared_bound, top); }
     workgroupBarrier();
 
     let bound: u32 = atomicLoad(&shared_bound);
-    for (var i: u32 = 0u; i < EACH; i++) {
-        if keys[i] > bound { list[atomicAdd(&listed, 1u)] = keys[i]; }
+    var above: u32 = 0u;
+    for (var i: u32 = 0u; i < EACH; i++) { above += u32(keys[i] > bound); }
+    if above > 0u {
+        var place: u32 = atomicAdd(&listed, above);
+        for (var i: u32 = 0u; i < EACH; i++) {
+            if keys[i] > bound {
+                list[place] = keys[i];
+                place++;
+            }
+        }
     }
     workgroupBarrier();
 
     let len: u32 = atomicLoad(&listed);
-    for (var own: u32 = thread; own < len; own += THREADS) {
+    for (var first: u32 = 0u; first < len; first += TEAMS) {
+        let own: u32 = min(first + team, len - 1u);
         let key: u32 = list[own];
         var rank: u32 = 0u;
-        for (var i: u32 = 0u; i < len; i++) { rank += u32(list[i] > key || (list[i] == key && i < own)); }
-        if rank < COUNT { keep(row, rank, key); }
+        for (var start: u32 = 0u; start < len; start += 16u) {
+            for (var i: u32 = 0u; i < 8u; i++) {
+                let other: u32 = start + 2u * i + thread % 2u;
+                rank += u32(other < len) & u32(list[min(other, len - 1u)] > key - u32(other < own));
+            }
+        }
+        rank += subgroupShuffleXor(rank, 1u);
+        if leads && own == first + team && rank < COUNT { keep(row, rank, key); }
     }
     if len <= thread && thread < COUNT { keep(row, thread, bound); }
 }

@@ -63,26 +63,44 @@ impl Job<'_> {
         (schedule, grid)
     }
 
-    /// The keys in a tile fix the order of the sums, so they depend on the heads alone.
+    /// A team and the keys in a tile fix the order of the sums, so they depend on the heads and the
+    /// card alone.
     fn flash(&self, heads: Heads) -> (Schedule, Grid) {
-        let tiles = |keys: usize| 2 * keys * (2 * (heads.size + heads.slice) + 32);
-        let keys = match heads.size {
-            ..=128 => 64,
-            129..=256 => 32,
+        const MOST_WARPS: usize = 8;
+        let slices = heads.size / heads.slice;
+        // Two tiles of keys and of values, and the scores that teams add up.
+        let shared_bytes = |(team, keys): (usize, usize), warps: usize| {
+            let scores = if team > 1 { warps * 16 * keys * 4 } else { 0 };
+            2 * keys * (2 * (heads.size + team * heads.slice) + 32) + scores
+        };
+        // A warp keeps its part of the queries in registers, beside the scores.
+        let most_keys = |team: usize| match heads.size {
+            ..=MOST_SLICE => 64,
+            size if size / team <= 2 * MOST_SLICE => 32,
             _ => 16,
         };
-        let keys = if tiles(keys) > self.arch.shared_bytes { keys / 2 } else { keys };
-        let warps = (self.capacity() * heads.group).div_ceil(16).min(self.step.choose(&[4, 8, 2]));
+        let teams = [4, 2, 1].into_iter().filter(|&team| slices.is_multiple_of(team));
+        let mut tiles = teams.flat_map(|team| [64, 32, 16].map(|keys| (team, keys)));
+        let fits = |&tile: &(usize, usize)| {
+            tile.1 <= most_keys(tile.0) && shared_bytes(tile, MOST_WARPS) <= self.arch.shared_bytes
+        };
+        let (team, keys) = tiles.find(fits).unwrap_or((1, 16));
+        // Blocks of teams take so much shared memory that a processor holds only one.
+        let all = (self.capacity() * heads.group).div_ceil(16);
+        let crowded = team > 1 && all * heads.kv * slices > 4 * self.arch.processors;
+        let wanted: usize = self.step.choose(if crowded { &[8, 4] } else { &[4, 8, 2] });
+        let teams = all.min(wanted.div_ceil(team));
+        let warps = teams * team;
         let schedule = Schedule {
             skeleton: "flash",
             threads: warps * WARP,
             resident: 1,
-            shared_bytes: tiles(keys).max(8 * warps * 40 * 4),
-            constants: vec![("KEYS", keys)],
+            shared_bytes: shared_bytes((team, keys), warps).max(8 * warps * 40 * 4),
+            constants: vec![("KEYS", keys), ("TEAM", team)],
             ..Schedule::default()
         };
-        let grid = Grid::by_rows(heads.kv, 16 * warps);
-        (schedule, Grid { items_per_row: heads.group, z: heads.size / heads.slice, ..grid })
+        let grid = Grid::by_rows(heads.kv, 16 * teams);
+        (schedule, Grid { items_per_row: heads.group, z: slices / team, ..grid })
     }
 
     fn splits(&self, heads: Heads) -> (Schedule, Grid) {

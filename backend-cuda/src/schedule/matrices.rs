@@ -68,6 +68,7 @@ impl Job<'_> {
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
                 ("LOADERS", loaders),
+                ("AHEAD", if floats { 1 } else { 3 }),
                 ("DEPTH", depth),
             ],
             segments: blocks(strips).collect(),

@@ -16,11 +16,12 @@ pub(super) struct Tile {
 
 /// Workgroups that share a processor hide each other's waits, and must be small in shared memory.
 /// One that has a processor to itself needs more subgroups and longer turns.
-const TILES: [Tile; 7] = [
-    Tile { down: 8, across: 8, subgroups: [2, 2], depth: 1, quarters: 5 },
-    Tile { down: 8, across: 8, subgroups: [4, 2], depth: 2, quarters: 3 },
+const TILES: [Tile; 8] = [
+    Tile { down: 8, across: 8, subgroups: [2, 2], depth: 1, quarters: 4 },
+    Tile { down: 8, across: 8, subgroups: [4, 2], depth: 2, quarters: 2 },
     Tile { down: 8, across: 4, subgroups: [2, 2], depth: 2, quarters: 4 },
-    Tile { down: 4, across: 4, subgroups: [2, 2], depth: 2, quarters: 0 },
+    Tile { down: 4, across: 4, subgroups: [2, 2], depth: 2, quarters: 4 },
+    Tile { down: 4, across: 4, subgroups: [4, 2], depth: 4, quarters: 1 },
     Tile { down: 1, across: 4, subgroups: [1, 4], depth: 2, quarters: 8 },
     Tile { down: 1, across: 4, subgroups: [1, 4], depth: 4, quarters: 0 },
     Tile { down: 1, across: 2, subgroups: [1, 2], depth: 4, quarters: 0 },
@@ -52,10 +53,12 @@ impl Job<'_> {
             4 * groups >= tile.quarters * self.target.processors
         };
         let fitted = |tile: Tile| self.fitted(tile, units, side, footprint);
-        let mut tiles: Vec<Tile> = TILES.into_iter().filter(filled).filter_map(fitted).collect();
+        let tiles: Vec<Tile> = TILES.into_iter().filter(filled).filter_map(fitted).collect();
         let guess = tiles.iter().position(busy).unwrap_or(0);
-        tiles[..=guess].rotate_right(1);
-        tiles
+        // Its neighbours are the likeliest to beat it.
+        let mut numbered = Vec::from_iter(tiles.into_iter().enumerate());
+        numbered.sort_by_key(|&(n, _)| n.abs_diff(guess));
+        numbered.into_iter().map(|(_, tile)| tile).collect()
     }
 
     /// The tile with enough subgroups for its sums, and no deeper than shared memory allows.
