@@ -37,10 +37,12 @@ impl Job<'_> {
     pub(super) fn decode_product(&self, product: &Product) -> (Schedule, Grid) {
         use Decoding::{Batch, Vectors};
         let bytes = self.plan[product.input].element == Element::Q8 && product.prologue.is_none();
+        let many = column_blocks(product, WARP).sum::<usize>() > 2 * self.arch.processors;
         let candidates: &[Decoding] = match self.capacity() {
             ..=2 => &[Vectors(4), Vectors(2), Vectors(8), Vectors(1)],
             _ if !bytes => &[Vectors(1)],
             3..=4 => &[Vectors(1), Vectors(2), Batch(4), Batch(2)],
+            _ if many => &[Batch(2), Batch(4), Batch(1), Vectors(1)],
             _ => &[Batch(4), Batch(2), Batch(1), Vectors(1)],
         };
         let operands = product.segments.iter().map(|s| s.operands.len()).max().unwrap_or(1);
