@@ -33,10 +33,10 @@ impl Job<'_> {
     fn mmvq(&self, product: &Product) -> Launch {
         let mut stores = product.segments.iter().flat_map(|segment| &segment.stores);
         let quantizes = stores.any(|store| self.plan[store.buffer].element.is_quantized());
-        let groups = |columns: usize| -> usize {
-            product.segments.iter().map(|segment| segment.width.div_ceil(columns)).sum()
+        let fills_device = |&columns: &usize| {
+            let groups = product.segments.iter().map(|segment| segment.width.div_ceil(columns));
+            groups.sum::<usize>() >= 3 * self.target.processors
         };
-        let fills_device = |&columns: &usize| groups(columns) >= 3 * self.target.processors;
         let columns = [32, 16].into_iter().find(fills_device).unwrap_or(8);
         let columns = if quantizes { UNIT } else { columns };
         let long = self.plan[product.input].width / UNIT * columns >= 4 * THREADS;
@@ -48,10 +48,7 @@ impl Job<'_> {
         let room = self.target.shared_bytes * 3 / 4 / (4 * operands * threads);
         let batch = self.capacity().min(MOST_BATCH).min(1 << room.ilog2());
         let floats = self.plan[product.input].element == Element::F32;
-        // Several rows, or three wide workgroups on a processor, leave few registers for weights.
-        let crowded =
-            batch > 2 || (threads > THREADS && groups(columns) > 2 * self.target.processors);
-        let in_flight = self.step.choose(if crowded { &[1, 2, 4] } else { &[2, 4, 1, 8] });
+        let in_flight = self.step.choose(if batch > 2 { &[1, 2, 4] } else { &[2, 4, 1, 8] });
         let depth = if floats { 1 } else { (in_flight / operands).max(1) };
         let depth = depth.min(parts.units.div_ceil(threads / columns));
         source.constants(&[
