@@ -19,6 +19,7 @@ pub fn memory_in_use(blueprint: &Blueprint) -> Option<usize> {
 }
 
 /// The bytes that one greedy decode step moves for this many sequences, each at this position.
+/// It panics if no plan holds so many.
 pub fn decode_bytes(blueprint: &Blueprint, sequences: usize, position: usize) -> usize {
     let plan = &blueprint.plans[blueprint.plan_for(Role::Decode, sequences)];
     let (counts, positions) = (Counts { sampled: 0, ..Counts::all(sequences) }, [position]);
@@ -31,7 +32,8 @@ pub fn switches(blueprint: &Blueprint) -> Vec<&'static str> {
     backends::switches_of(blueprint.device())
 }
 
-/// What every run of so many rows would spend on planning, were its plan not kept.
+/// What every run of so many rows would spend on planning, were its plan not kept. A prompt
+/// counts up to a chunk. It panics if no plan holds so many decode rows.
 pub fn planning_time(
     blueprint: &Blueprint,
     options: &Options,

@@ -52,7 +52,8 @@ pub fn run(runner: Runner, names: &[String], speeds: &[Speed]) -> Result<Vec<Abl
 fn replanning(runner: &Runner, speeds: &[Speed]) -> Result<Ablation> {
     let (options, mut ablation) = (&runner.workload.options, Ablation::new(PLAN_CACHE));
     for Speed { test, tokens_per_second, .. } in speeds {
-        let each = measure::planning_time(runner.blueprint(), options, test.role, test.sequences)?;
+        let rows = if test.role == Role::Prompt { test.tokens } else { test.sequences };
+        let each = measure::planning_time(runner.blueprint(), options, test.role, rows)?;
         let runs = test.tokens.div_ceil(if test.role == Role::Prompt { options.chunk } else { 1 });
         let seconds = (test.tokens * test.sequences) as f64 / tokens_per_second.median;
         ablation.relative_speeds.push(seconds / (seconds + runs as f64 * each.as_secs_f64()));
