@@ -24,9 +24,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use comparison::{Comparison, compare};
+#[doc(hidden)]
 pub use measures::mean_divergence;
 use rayon::prelude::*;
 pub(crate) use self_test::{SELF_TEST, open_trusted};
+#[doc(hidden)]
 pub use tiny::tiny_model;
 use whipcrack_backend_cpu::Reference;
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
@@ -142,6 +144,7 @@ fn check(
 
 /// The plans that a device of these capabilities would run, so that its kernels can be checked
 /// where there is no such device.
+#[doc(hidden)]
 pub fn plans(
     capabilities: &Capabilities,
     model: &Model,
@@ -151,6 +154,7 @@ pub fn plans(
 }
 
 /// A session on a backend that the caller has opened, perhaps with a fault.
+#[doc(hidden)]
 pub fn session_on(
     backend: Arc<dyn Backend>,
     model: &Model,

@@ -30,6 +30,34 @@ use crate::{Blueprint, Error, Sequence, Session};
 ///
 /// With [`Options::draft`](crate::Options::draft), it guesses ahead where the text repeats itself,
 /// or by a [draft model](Self::with_draft_model), and keeps the guesses that were the model's picks.
+///
+/// ```no_run
+/// use whipcrack_engine::{Event, Model, Options, Request, Scheduler, Session};
+///
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let model = Model::open("model.gguf".as_ref())?;
+/// let tokenizer = model.tokenizer()?;
+/// let mut options = Options::default();
+/// options.sequences = 2;
+/// let mut scheduler = Scheduler::new(Session::new(&model, &options)?);
+///
+/// for (client, text) in ["Once upon a time", "The capital of France is"].into_iter().enumerate() {
+///     let mut request = Request::new(tokenizer.encode(text));
+///     (request.max_tokens, request.ends) = (Some(20), tokenizer.ends().into());
+///     scheduler.submit(request, client)?;
+/// }
+/// let mut replies = [Vec::new(), Vec::new()];
+/// while !scheduler.is_idle() {
+///     scheduler.step(|&client, event| match event {
+///         Event::Token { token, .. } => replies[client].push(token),
+///         Event::Failed(error) => eprintln!("request {client}: {error}"),
+///         Event::Started { .. } | Event::Finished(_) => {}
+///     })?;
+/// }
+/// println!("{:?}", replies.map(|tokens| tokenizer.decode(&tokens)));
+/// # Ok(())
+/// # }
+/// ```
 pub struct Scheduler<C> {
     session: Session,
     drafter: Drafter,

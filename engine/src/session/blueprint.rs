@@ -34,7 +34,8 @@ const LOGITS_BYTES: usize = 128 << 20;
 #[derive(Clone)]
 pub struct Blueprint {
     pub(crate) backend: Arc<dyn Backend>,
-    /// The plan for a whole chunk, perhaps one for a short one, then decode plans for 1, 2, 4... rows.
+    /// The plan for a whole chunk, perhaps another for [`SHORT_CHUNK`] rows, then decode plans for
+    /// 1, 2, 4... rows.
     pub(crate) plans: Vec<Arc<Plan>>,
     pub(super) context: usize,
     pub(super) sequences: usize,
@@ -292,7 +293,8 @@ impl Blueprint {
         }
     }
 
-    /// The index of the smallest plan that holds a batch.
+    /// The index of the smallest plan that holds a batch, which must be within
+    /// [`Self::prompt_rows`] or [`Self::decode_rows`].
     pub(crate) fn plan_for(&self, role: Role, rows: usize) -> usize {
         let capacity = |&index: &usize| self.plans[index].capacity.tokens;
         let holds = |index: &usize| self.plans[*index].role == role && capacity(index) >= rows;

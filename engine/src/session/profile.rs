@@ -58,8 +58,10 @@ impl Session {
         role: Role,
         tokens: usize,
     ) -> Result<Timed, Error> {
-        if !(1..=self.blueprint.sequences).contains(&sequences.len()) {
-            return Err(Error::Invalid("name each sequence to profile once".into()));
+        let (count, most) = (sequences.len(), self.blueprint.sequences);
+        if !(1..=most).contains(&count) {
+            let fault = format!("a profile takes from 1 to {most} sequences, not {count}");
+            return Err(Error::Invalid(fault));
         }
         let (sequences, each) = match role {
             Role::Prompt => (&sequences[..1], tokens.clamp(1, self.blueprint.prompt_rows())),

@@ -95,6 +95,20 @@ fn only_global_layers_grow_with_the_context() {
 }
 
 #[test]
+fn every_batch_has_a_plan_and_a_short_prompt_its_own() {
+    for (chunk, sequences, draft, short) in [(512, 3, 0, 128), (256, 1, 4, 128), (255, 1, 0, 255)] {
+        let options = Options { chunk, sequences, draft, ..Options::default() };
+        let blueprint = blueprint("llama", &options);
+        let capacity = |role, rows| blueprint.plans[blueprint.plan_for(role, rows)].capacity.tokens;
+        let prompts = [1, 128, 129, chunk].map(|rows| capacity(Role::Prompt, rows));
+        assert_eq!(prompts, [short, short, chunk, chunk]);
+        for rows in 1..=sequences.max(1 + draft) {
+            assert_eq!(capacity(Role::Decode, rows), rows.next_power_of_two());
+        }
+    }
+}
+
+#[test]
 fn prefill_runs_what_feeds_no_cache_for_output_rows_alone() {
     let blueprint = blueprint("gemma4", &Options::default());
     let plan = &blueprint.plans[blueprint.plan_for(Role::Prompt, 1)];

@@ -24,6 +24,26 @@ const MOST_CALLS: usize = 1024;
 /// A function without branches is one stage. One that branches on a value ends a stage with that
 /// value, and each way on from there is a stage [after](Trace::stage) it. A stage computes only
 /// what its results need, and takes from earlier stages what they have computed.
+///
+/// ```
+/// use whipcrack_engine::tensor::{DataType, Runtime, Tensor, Trace, mul};
+/// use whipcrack_engine::{BackendChoice, Options};
+///
+/// # fn main() -> Result<(), whipcrack_engine::Error> {
+/// let mut options = Options::default();
+/// options.backend = BackendChoice::Cpu;
+/// let runtime = Runtime::new(&options)?;
+///
+/// let x = Tensor::parameter(DataType::Float32, &[2])?;
+/// let square = mul(&x, &x)?;
+/// let mut trace = Trace::new(&runtime, &[x])?;
+/// let stage = trace.stage(None, &[square])?;
+///
+/// trace.start(&[Tensor::new(&[2], &[3.0_f32, 4.0])?])?;
+/// assert_eq!(runtime.read::<f32>(&trace.run(stage)?[0])?, [9.0, 16.0]);
+/// # Ok(())
+/// # }
+/// ```
 pub struct Trace {
     runtime: Runtime,
     parameters: Vec<Tensor>,

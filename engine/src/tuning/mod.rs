@@ -43,7 +43,7 @@ pub fn tune(
     depth: usize,
     mut progress: impl FnMut(usize, usize),
 ) -> Result<Vec<Tuned>, Error> {
-    let room = trial::room(depth, options.chunk).next_multiple_of(PAGE);
+    let room = trial::room(depth, options.chunk).div_ceil(PAGE).saturating_mul(PAGE);
     let context = options.context.unwrap_or(0).max(room.saturating_mul(options.sequences));
     let blueprint = Blueprint::new(model, &Options { context: Some(context), ..options.clone() })?;
     let schedules = blueprint.backend.capabilities().schedules;

@@ -22,7 +22,7 @@ pub(super) struct Trial {
 pub(super) struct Times(pub Vec<f64>);
 
 impl Trial {
-    /// Runs each plan at its full capacity, with `depth` tokens in each sequence.
+    /// Runs each plan as full as the sequences can make it, with `depth` tokens in each of them.
     pub fn run(blueprint: Blueprint, sequences: usize, depth: usize) -> Result<Self, Error> {
         let batches = Vec::from_iter(blueprint.plans.iter().map(|p| (p.role, p.capacity.tokens)));
         let (mut session, chunk) = (Session::load(blueprint)?, batches[0].1);
@@ -70,7 +70,7 @@ impl Trial {
 
 /// The positions that a trial's sequence needs: its depth, a token for each plan, and two chunks.
 pub(super) fn room(depth: usize, chunk: usize) -> usize {
-    depth + usize::BITS as usize + 2 * chunk
+    depth.saturating_add(usize::BITS as usize).saturating_add(chunk.saturating_mul(2))
 }
 
 impl Times {
