@@ -245,7 +245,9 @@ impl<'g> Lowering<'g> {
             [op.sequences, op.positions].map(|ids| self.load(ids, &space, &space.coords[..1]));
         let queries = self.stored_as(op.queries, Element::F32);
         let [keys, values, pages] = [op.keys, op.values, op.pages].map(|id| self.buffer(id));
-        let (head_size, scale, window) = (node.shape.at(2), op.scale, op.window);
+        let (head_size, scale) = (node.shape.at(2), op.scale);
+        // No sequence fills a longer window, and kernels would take it for a negative distance.
+        let window = op.window.filter(|&len| i32::try_from(len).is_ok());
         self.emit(node, Var::Acc(0), |stores| {
             Kernel::Attention(Attention {
                 queries,

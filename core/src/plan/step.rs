@@ -134,7 +134,7 @@ pub struct Attention {
     pub head_size: usize,
     /// Multiplies the scores.
     pub scale: f32,
-    /// The most positions that a row attends to.
+    /// The most positions that a row attends to; below `2^31`.
     pub window: Option<usize>,
     /// The epilogue.
     pub stores: Vec<Store>,
