@@ -211,10 +211,7 @@ impl Runner {
     /// Runs a plan's steps, calling `done` after each.
     fn run(&mut self, plan: usize, counts: Counts, mut done: impl FnMut()) {
         let Compiled { capacity, steps, .. } = &self.plans[plan];
-        let fits = [Dim::Tokens, Dim::Outputs, Dim::Sampled]
-            .iter()
-            .all(|dim| dim.len(counts) <= dim.len(*capacity));
-        assert!(fits, "{counts:?} exceed the plan's {capacity:?}");
+        assert!(counts.fits(*capacity), "{counts:?} exceed the plan's {capacity:?}");
         self.crews.lend(|pool| {
             for (rows, kernel) in steps {
                 if let rows @ 1.. = rows.len(counts) {
@@ -235,7 +232,7 @@ impl Executor for Runner {
     }
 
     fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
-        let missing = || Error::Unavailable(format!("no plan uses the state {state}"));
+        let missing = || Error::UnknownState(state.into());
         let region = self.regions.get(&Allocation::State(state.into())).ok_or_else(missing)?;
         words.copy_from_slice(region.get(0, words.len()).expect("the state fills the words"));
         Ok(())

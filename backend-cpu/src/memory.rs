@@ -71,7 +71,7 @@ pub struct Scratch(Vec<Line>);
 struct Line([u8; 64]);
 
 impl Scratch {
-    /// Its first vectors, holding whatever they last held.
+    /// Its first `len` elements, holding whatever they last held.
     #[inline]
     pub fn take<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let lines = (len * size_of::<T>()).div_ceil(size_of::<Line>());

@@ -1,8 +1,8 @@
 // What attention's kernels share.
 //
-// A block reads one KV head for GROUP query heads, and sums one SLICE of its dimensions; wider heads
-// take a block for each slice. Tiles of keys lie on absolute positions. A position outside those
-// that a block needs reads the nearest that it does and is masked, so no stale cell is ever touched.
+// A block reads one KV head for GROUP query heads. A warp sums one SLICE of its dimensions, so wider
+// heads take more warps or blocks. Tiles of keys lie on absolute positions. A position outside
+// those that a block needs reads the nearest that it does and is masked, so no stale cell is touched.
 #pragma once
 #include "epilogue.cuh"
 #include "mma.cuh"

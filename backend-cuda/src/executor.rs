@@ -49,25 +49,29 @@ impl Runner {
     fn state(&self, name: &str, offset: usize, words: usize) -> Option<Address> {
         let &(address, bytes) = self.program.places.get(&Allocation::State(name.into()))?;
         assert!(offset + words <= bytes.div_ceil(4), "{name} is not that long");
-        Some(address + 4 * offset as Address).filter(|_| words > 0)
+        Some(address + 4 * offset as Address)
     }
 }
 
 impl Executor for Runner {
     fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error> {
-        let place = self.state(state, offset, words.len());
+        let place = self.state(state, offset, words.len()).filter(|_| !words.is_empty());
         place.map_or(Ok(()), |to| self.stream.write(to, bytemuck::cast_slice(words)))
     }
 
     fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
-        let place = self.state(state, 0, words.len());
-        place.map_or(Ok(()), |from| self.stream.read(from, bytemuck::cast_slice_mut(words)))
+        let missing = || Error::UnknownState(state.into());
+        let from = self.state(state, 0, words.len()).ok_or_else(missing)?;
+        if words.is_empty() {
+            return Ok(());
+        }
+        self.stream.read(from, bytemuck::cast_slice_mut(words))
     }
 
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
         let (program, plan, stream) = (&self.program, &self.program.plans[index], &self.stream);
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
-        assert!(counts.tokens <= plan.capacity.tokens && counts.outputs <= plan.capacity.outputs);
+        assert!(counts.fits(plan.capacity), "{counts:?} exceed the plan's {:?}", plan.capacity);
         let launches = || program.launch(stream, index, counts, None);
         match self.graphs.entry((index, counts)) {
             _ if plan.role == Role::Prompt || !self.replays => launches()?,

@@ -91,14 +91,16 @@ impl Executor for Runner {
         if !self.writes.is_empty() {
             self.run_now(Vec::new())?;
         }
-        let buffer = &self.program.memory[&Allocation::State(state.into())];
+        let missing = || Error::UnknownState(state.into());
+        let buffer =
+            self.program.memory.get(&Allocation::State(state.into())).ok_or_else(missing)?;
         self.staging.download(buffer, bytemuck::cast_slice_mut(words))
     }
 
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
         let (program, plan, slot) = (&self.program, &self.program.plans[index], &mut self.slots[0]);
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
-        assert!(counts.tokens <= plan.capacity.tokens && counts.outputs <= plan.capacity.outputs);
+        assert!(counts.fits(plan.capacity), "{counts:?} exceed the plan's {:?}", plan.capacity);
         let result = plan.result.map(|id| &plan[id]).filter(|result| result.bytes(counts) > 0);
         if !self.replays || !slot.recordings.contains_key(&(index, counts)) {
             if slot.recordings.len() == MOST_RECORDINGS {

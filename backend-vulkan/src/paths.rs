@@ -47,9 +47,10 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
     let [streams, tiles, matrices] = [streams, tiles, matrices].map(nearest);
     let narrowest = streams.min(tiles).min(matrices);
     let threads = facts.threads.min(facts.most_subgroups.saturating_mul(narrowest));
+    let shared_bytes = facts.shared_bytes.min(options.shared_bytes.unwrap_or(usize::MAX));
     for (holds, what) in [
         (threads >= 256, "workgroups of 256"),
-        (facts.shared_bytes >= 32 << 10, "32 KiB of shared memory"),
+        (shared_bytes >= 32 << 10, "32 KiB of shared memory"),
         (facts.bindings >= 12, "12 storage buffers"),
     ] {
         if !holds {
@@ -59,7 +60,7 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
     Ok(Target {
         subgroups: Subgroups { streams, tiles, matrices },
         threads,
-        shared_bytes: facts.shared_bytes.min(options.shared_bytes.unwrap_or(usize::MAX)),
+        shared_bytes,
         integer_dot: options.allow(INTEGER_DOT),
         half_floats: facts.half_floats && options.allow(HALF_FLOATS),
         half_modes: facts.half_modes,

@@ -26,7 +26,7 @@ impl Pipeline {
         flags: vk::PipelineCreateFlags,
     ) -> Result<Self, Error> {
         let code = whipcrack_shaders::compile(launch, &gpu.target)?;
-        // SAFETY: the code is SPIR-V that naga validated, and the device has the features that it uses.
+        // SAFETY: the code is valid SPIR-V for the target, whose features the device was opened with.
         let module = gpu.own(unsafe {
             gpu.raw.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)
         })?;

@@ -158,6 +158,9 @@ pub enum Error {
     /// The device stopped working.
     #[error("the device was lost; restart the program, or try --backend cpu")]
     Lost,
+    /// [`Executor::read`] was given a name that is not among the plans'.
+    #[error("no plan uses the state {0}")]
+    UnknownState(String),
     /// A step could not be compiled.
     #[error("cannot compile a kernel: {0}")]
     Compile(String),

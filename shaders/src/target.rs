@@ -75,7 +75,7 @@ pub struct Matrices {
 
 impl Matrices {
     /// The side of a fragment, the square that skeletons work in.
-    pub fn side(&self) -> usize {
+    pub(crate) fn side(&self) -> usize {
         self.halves.into_iter().fold(0, usize::max)
     }
 

@@ -180,7 +180,7 @@ impl Executor for Interpreter {
     }
 
     fn read(&mut self, state: &str, words: &mut [u32]) -> Result<(), Error> {
-        let missing = || Error::Unavailable(format!("no plan uses the state {state}"));
+        let missing = || Error::UnknownState(state.into());
         words.copy_from_slice(&self.states.get(state).ok_or_else(missing)?.words[..words.len()]);
         Ok(())
     }

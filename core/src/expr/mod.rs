@@ -188,7 +188,7 @@ impl Expr {
     }
 
     /// The half-precision float in the low 16 bits.
-    pub fn half(&self) -> Expr {
+    pub(crate) fn half(&self) -> Expr {
         self.unary(Prim::HalfFromBits)
     }
 }

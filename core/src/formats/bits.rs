@@ -10,7 +10,7 @@ pub struct Bits {
 
 impl Bits {
     /// Item `index` of a block: its `pieces`, joined from the low bits up.
-    pub fn gather(pieces: &[Bits], block: &[u8], index: usize) -> u32 {
+    pub(super) fn gather(pieces: &[Bits], block: &[u8], index: usize) -> u32 {
         pieces.iter().rev().fold(0, |value, piece| {
             let (byte, shift) = (piece.at)(index);
             value << piece.width | u32::from(block[byte]) >> shift & ((1 << piece.width) - 1)
@@ -27,7 +27,7 @@ impl Bits {
     }
 
     /// The two bytes of a half-precision float at byte `AT`.
-    pub const fn half<const AT: usize>() -> [Bits; 2] {
+    pub(super) const fn half<const AT: usize>() -> [Bits; 2] {
         [Bits { width: 8, at: |_| (AT, 0) }, Bits { width: 8, at: |_| (AT + 1, 0) }]
     }
 }

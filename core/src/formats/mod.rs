@@ -185,7 +185,7 @@ impl Format {
 
 impl Quantized {
     /// How many weights share a scale and a minimum: 16 or 32.
-    pub fn group(&self) -> usize {
+    pub(crate) fn group(&self) -> usize {
         self.fields.iter().map(|field| field.span).fold(32, usize::min)
     }
 

@@ -21,6 +21,11 @@ fn require(holds: bool, rule: &'static str) -> Checked<()> {
     if holds { Ok(()) } else { Err(rule) }
 }
 
+/// The product of the constant lengths, or `usize::MAX` if it is more.
+fn fixed_len<'a>(dims: impl Iterator<Item = &'a Dim>) -> usize {
+    dims.filter_map(|dim| dim.fixed()).fold(1, usize::saturating_mul)
+}
+
 pub(super) fn infer(g: &Graph, op: &Op) -> Result<(Type, Shape), Error> {
     let checked = result(g, op).and_then(|(ty, shape)| {
         let quantized = |id: &NodeId| g.state(*id).is_some_and(|(_, e)| e.is_quantized());
@@ -33,8 +38,7 @@ pub(super) fn infer(g: &Graph, op: &Op) -> Result<(Type, Shape), Error> {
         require(plain, "quantized state is written by scatter and read by attention")?;
         let symbolic = shape.iter().skip(1).any(|dim| dim.fixed().is_none());
         require(!symbolic, "only the first axis can be symbolic")?;
-        let mut lens = shape.iter().filter_map(|dim| dim.fixed());
-        let len = lens.try_fold(1_usize, usize::checked_mul).unwrap_or(usize::MAX);
+        let len = fixed_len(shape.iter());
         require(len > 0, "an axis is empty")?;
         let addressed_by_row = matches!(op, Op::Constant(_)) && shape.len() == 2;
         require(u32::try_from(len).is_ok() || addressed_by_row, "there are too many elements")?;
@@ -64,7 +68,7 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
     Ok(match op {
         Op::State(_, element, shape) => {
             require(*element != Element::Q8, "state cannot hold a product's activations")?;
-            let width: usize = shape.iter().skip(1).filter_map(|dim| dim.fixed()).product();
+            let width = fixed_len(shape.iter().skip(1));
             let whole = !element.is_quantized() || width.is_multiple_of(UNIT);
             require(whole, "a quantized row must be a multiple of 32 wide")?;
             (element.ty(), shape.clone())
@@ -80,8 +84,10 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
         }
         Op::Reshape(x, shape) => {
             let measure = |shape: &Shape| {
-                let len: usize = shape.iter().filter_map(|dim| dim.fixed()).product();
-                (shape.first().copied().filter(|dim| dim.fixed().is_none()), len)
+                (
+                    shape.first().copied().filter(|dim| dim.fixed().is_none()),
+                    fixed_len(shape.iter()),
+                )
             };
             require(measure(&g[*x].shape) == measure(shape), "the element counts differ")?;
             (g[*x].ty, shape.clone())
@@ -134,8 +140,7 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             require(k == inner && k.fixed().is_some(), "the inner lengths differ")?;
             let batch = Shape(batch.to_vec()).broadcast(other).ok_or("the leading axes differ")?;
             let shape = Shape([&batch[..], &[*m, *n]].concat());
-            let lens = shape[1..].iter().chain([k]).filter_map(|dim| dim.fixed());
-            let terms = lens.fold(1, usize::saturating_mul);
+            let terms = fixed_len(shape[1..].iter().chain([k]));
             require(u32::try_from(terms).is_ok(), "there are too many terms")?;
             (Type::F32, shape)
         }

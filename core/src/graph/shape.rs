@@ -35,6 +35,13 @@ impl Counts {
     pub const fn all(rows: usize) -> Self {
         Self { tokens: rows, outputs: rows, sampled: rows }
     }
+
+    /// Whether no count exceeds that of `capacity`.
+    pub fn fits(self, capacity: Self) -> bool {
+        self.tokens <= capacity.tokens
+            && self.outputs <= capacity.outputs
+            && self.sampled <= capacity.sampled
+    }
 }
 
 impl Dim {

@@ -74,7 +74,7 @@ impl Packing {
 
     /// The byte at which a stream keeps its record for one unit of one row.
     #[inline]
-    pub fn address(&self, stream: &Stream, row: usize, unit: usize) -> usize {
+    fn address(&self, stream: &Stream, row: usize, unit: usize) -> usize {
         let record = unit / stream.units * self.tile_rows + row % self.tile_rows;
         row / self.tile_rows * self.tile_bytes + stream.offset + record * stream.bytes
     }
