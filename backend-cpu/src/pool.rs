@@ -17,6 +17,8 @@ use std::{fs, hint, ptr};
 /// How long a thread waits awake: longer than the gaps within a run.
 const PATIENCE: Duration = Duration::from_micros(200);
 
+const MOST_THREADS: usize = 1024;
+
 /// The parts of [`Shared::gate`]: a count of the workers inside, two flags and the job's number.
 const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 24;
@@ -28,11 +30,13 @@ pub fn thread_count(asked: Option<usize>) -> usize {
     let siblings = |cpu: usize| {
         fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
     };
-    asked.filter(|&threads| threads > 0).unwrap_or_else(|| {
-        let available = thread::available_parallelism().map_or(1, usize::from);
-        let cores: HashSet<Vec<u8>> = (0..).map_while(siblings).collect();
-        if cores.is_empty() { available } else { available.min(cores.len()) }
-    })
+    asked.filter(|&threads| threads > 0).map(|threads| threads.min(MOST_THREADS)).unwrap_or_else(
+        || {
+            let available = thread::available_parallelism().map_or(1, usize::from);
+            let cores: HashSet<Vec<u8>> = (0..).map_while(siblings).collect();
+            if cores.is_empty() { available } else { available.min(cores.len()) }
+        },
+    )
 }
 
 /// Threads, the caller's among them, each with a `T` of its own to work in.

@@ -25,7 +25,7 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
         }
         // SAFETY: the mapping is read-only. As with every mapped model file, the caller's user
         // must not rewrite it in place meanwhile; our own tools replace files by renaming.
-        Ok(_) => Ok(Bytes::new(unsafe { Mmap::map(&File::open(path)?) }?)),
+        Ok(_) => Ok(Bytes::new(Mapping(unsafe { Mmap::map(&File::open(path)?) }?))),
     }
 }
 
@@ -42,5 +42,14 @@ pub fn failed_download(bytes: &[u8]) -> Option<&'static str> {
         Some("this is a web page, not a model; use the page's download link")
     } else {
         None
+    }
+}
+
+/// A read-only mapping of a file.
+pub(crate) struct Mapping(pub Mmap);
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
 }

@@ -34,7 +34,7 @@ impl Bytes {
     /// Lets the system take back the memory of a mapped file. Reading it again still works.
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Some(map) = (&*self.owner as &dyn Any).downcast_ref::<memmap2::Mmap>() {
+        if let Some(crate::file::Mapping(map)) = (&*self.owner as &dyn Any).downcast_ref() {
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // SAFETY: the mapping is of a file and read-only, so its pages come back unchanged.
             _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };

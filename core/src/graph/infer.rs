@@ -1,6 +1,8 @@
 //! The rules that every node must meet, and the type and shape that follow from them.
 
-use super::{Attention, Dim, Element, Graph, MOST_LARGEST, NodeId, Op, PAGE, Shape};
+use super::{
+    Attention, Dim, Element, Graph, LONGEST_RANKING, MOST_LARGEST, NodeId, Op, PAGE, Shape,
+};
 use crate::expr::Type;
 use crate::packing::UNIT;
 
@@ -164,6 +166,7 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
         Op::Largest(x, count) => {
             let &[rows, Fixed(width)] = &floats(x)?[..] else { return Err("it needs a matrix") };
             require(*count <= width.min(MOST_LARGEST), "it finds up to 64 of a row's values")?;
+            require(width <= LONGEST_RANKING, "its rows are too long")?;
             require(width <= 1 << 20, "a row holds up to 1048576 values")?;
             (Type::F32, Shape::new(rows, &[*count]))
         }

@@ -30,6 +30,9 @@ pub const NO_PICK: u32 = u32::MAX;
 /// The most values that [`Op::Largest`] finds.
 pub const MOST_LARGEST: usize = 64;
 
+/// The most values that it looks through, all of which its kernels keep in registers.
+pub const LONGEST_RANKING: usize = 1 << 19;
+
 /// A handle to a node of a [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub usize);

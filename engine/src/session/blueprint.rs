@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
-use whipcrack_core::graph::{Counts, Element, Op, PAGE};
+use whipcrack_core::graph::{Counts, Element, LONGEST_RANKING, Op, PAGE};
 use whipcrack_core::plan::{Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_planner::Planner;
@@ -87,6 +87,7 @@ impl Blueprint {
             ("context (-c)", wanted, LARGEST_CONTEXT),
             ("chunk (-ub)", options.chunk, LARGEST_CHUNK),
             ("number of sequences", options.sequences, MOST_SEQUENCES),
+            ("model's number of tokens", model.vocabulary(), LONGEST_RANKING),
         ] {
             if !(1..=most).contains(&value) {
                 return Err(Error::Invalid(format!(
