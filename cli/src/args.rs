@@ -68,7 +68,7 @@ impl Source {
         let Ok(entries) = path.read_dir() else { return Ok(path) };
         let is_model = |file: &PathBuf| {
             let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            name.ends_with(".gguf") && !name.contains("mmproj")
+            name.ends_with(".gguf") && !name.contains("mmproj") && !name.ends_with("imatrix.gguf")
         };
         let mut models: Vec<PathBuf> =
             entries.flatten().map(|entry| entry.path()).filter(is_model).collect();
