@@ -1,6 +1,6 @@
 //! Conversion of a Hugging Face checkpoint, or of a GGUF file, to a GGUF file of a chosen type.
 //!
-//! Either source becomes metadata and a list of [`Weight`]s. [`FileType`] picks a format for each,
+//! Either source becomes metadata and a list of weights. [`FileType`] picks a format for each,
 //! and their rows stream from the mapped source to the output, a batch at a time.
 
 mod checkpoint;
