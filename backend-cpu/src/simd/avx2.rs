@@ -1,5 +1,6 @@
 //! AVX2, with fused multiply-add and half-precision conversions.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -10,14 +11,18 @@ const CACHE_LINE: usize = 64;
 
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    /// Whether it also has the dot products of AVX-512 VNNI. They give the same sums in fewer steps.
+    vnni: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        let vnni = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self { vnni })
     }
 }
 
@@ -112,25 +117,100 @@ impl Simd for Avx2 {
         fn look_up(table: &[i8; 16], indices: Words) -> Words {
             cast(_mm256_shuffle_epi8(cast([*table; 2]), cast(indices)))
         }
+    }
 
-        fn dot(codes: &[Words], x: &[u32], bits: usize) -> Floats {
-            // Sums stay 16 bits wide for as many words as cannot overflow them.
-            let depth = (128_usize >> bits).clamp(1, codes.len());
-            let (mut narrow, mut wide) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-            for n in 0..codes.len() {
-                let (codes, x) = (cast(codes[n]), _mm256_set1_epi32(x[n] as i32));
-                // The instruction takes one unsigned operand, so a code's sign moves over to `x`.
-                let pairs = match bits {
-                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
-                    _ => _mm256_maddubs_epi16(codes, x),
-                };
-                narrow = _mm256_add_epi16(narrow, pairs);
-                if (n + 1) & (depth - 1) == 0 {
-                    wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
-                    narrow = _mm256_setzero_si256();
-                }
+    #[inline(always)]
+    fn dot(self, codes: &[Words], x: &[u32], bits: usize) -> Floats {
+        // SAFETY: `self` exists, so the instructions were detected, and it knows about VNNI.
+        unsafe {
+            // Narrower codes gain nothing from it, as their pairs seldom need widening.
+            let sums = if self.vnni && bits == 8 {
+                by_quads(codes, x, bits)
+            } else {
+                by_pairs(codes, x, bits)
+            };
+            cast(_mm256_cvtepi32_ps(sums))
+        }
+    }
+}
+
+/// The instructions take one unsigned operand, so a code's sign moves over to `x`.
+///
+/// # Safety
+/// The processor must have AVX2.
+#[inline(always)]
+unsafe fn operands(codes: Words, x: u32, bits: usize) -> (__m256i, __m256i) {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let (codes, x) = (cast(codes), _mm256_set1_epi32(x as i32));
+        if bits == 8 { (_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)) } else { (codes, x) }
+    }
+}
+
+/// Sums stay 16 bits wide for as many words as cannot overflow them.
+///
+/// # Safety
+/// The processor must have AVX2.
+#[inline(always)]
+unsafe fn by_pairs(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
+    let depth = (128_usize >> bits).clamp(1, codes.len());
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let (mut narrow, mut wide) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+        for n in 0..codes.len() {
+            let (unsigned, signed) = operands(codes[n], x[n], bits);
+            narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(unsigned, signed));
+            if (n + 1) & (depth - 1) == 0 {
+                wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+                narrow = _mm256_setzero_si256();
             }
-            cast(_mm256_cvtepi32_ps(wide))
+        }
+        wide
+    }
+}
+
+/// # Safety
+/// The processor must have AVX-512 VNNI and VL.
+#[inline(always)]
+unsafe fn by_quads(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
+    // The intrinsic would not inline into kernels compiled for AVX2, and would need copies of them.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn add(mut sums: __m256i, (unsigned, signed): (__m256i, __m256i)) -> __m256i {
+        // SAFETY: the caller vouches for the instruction, which touches only these registers.
+        unsafe {
+            asm!("vpdpbusd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) unsigned, in(ymm_reg) signed,
+                options(nomem, nostack, preserves_flags));
+        }
+        sums
+    }
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let mut sums = [_mm256_setzero_si256(); 2];
+        for n in 0..codes.len() {
+            sums[n % 2] = add(sums[n % 2], operands(codes[n], x[n], bits));
+        }
+        _mm256_add_epi32(sums[0], sums[1])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{Portable, lanes};
+
+    #[test]
+    fn dot_products_are_exact_with_and_without_vnni() {
+        let Some(found) = Avx2::detect() else { return eprintln!("skipped: there is no AVX2") };
+        let noise = |n: usize| (n as u32 + 1).wrapping_mul(0x9e37_79b9).rotate_left(n as u32);
+        for (bits, seed) in (1..=8).flat_map(|bits| (0..50).map(move |seed| (bits, seed))) {
+            let mask = 0x0101_0101 * ((1 << bits) - 1);
+            let codes: [Words; 8] = lanes(|n| lanes(|i| noise(72 * seed + 8 * n + i) & mask));
+            // Activations are never -128.
+            let x: [u32; 8] = lanes(|n| noise(72 * seed + 64 + n) | 0x0101_0101);
+            for simd in [found, Avx2 { vnni: false }] {
+                assert_eq!(simd.dot(&codes, &x, bits), Portable.dot(&codes, &x, bits));
+            }
         }
     }
 }
