@@ -1,7 +1,10 @@
 //! Whole models, through the engine's API.
 
 use libtest_mimic::Trial;
-use whipcrack_core::gguf::Gguf;
+use whipcrack_core::formats::Q8_0;
+use whipcrack_core::gguf::{self, Gguf};
+use whipcrack_core::graph::LONGEST_RANKING;
+use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_engine::conform::{mean_divergence, tiny_model};
 use whipcrack_engine::{BackendChoice, Model, Options, Sampling, Session};
 use whipcrack_planner::PASSES;
@@ -64,15 +67,29 @@ fn agree_without(disabled: &[&str]) {
 /// Lavapipe binds at most 128 MiB, which is the least that Vulkan allows.
 fn tensors_beyond_the_buffer_limit() -> Outcome {
     devices_of("vulkan")?;
-    let file = file_of(tiny_model("llama", 1_000_000));
-    let gguf = Gguf::open(file.path()).unwrap();
+    let tiny = Gguf::from_bytes(Bytes::new(tiny_model("llama", LONGEST_RANKING))).unwrap();
+    let (mut tensors, mut bytes) = (tiny.tensors().to_vec(), Vec::new());
     for name in ["token_embd.weight", "output.weight"] {
-        assert!(gguf.tensor(name).unwrap().data.len() > 128 << 20);
+        let tensor = tensors.iter_mut().find(|tensor| tensor.name == name).unwrap();
+        widen(tensor);
+        assert!(tensor.data.len() > 128 << 20);
     }
+    gguf::write(&mut bytes, &tiny.metadata, &tensors).unwrap();
+    let file = file_of(bytes);
     let model = Model::open(file.path()).unwrap();
     let expected = logits(&model, BackendChoice::Cpu, &[]);
     assert_agree(&model, expected, logits(&model, BackendChoice::Vulkan, &[]));
     Ok(())
+}
+
+/// Repeats a prime number of a matrix's rows as Q8_0, so that a misplaced shard shows.
+fn widen(tensor: &mut Tensor) {
+    let values = tensor.shard(0..1021).to_f32();
+    let mut rows = vec![0; Q8_0.size_of(values.len())];
+    Q8_0.encode(&values, &mut rows);
+    let size = Q8_0.size_of(tensor.rows() * tensor.width());
+    tensor.data = Bytes::new(Vec::from_iter(rows.into_iter().cycle().take(size)));
+    tensor.format = &Q8_0;
 }
 
 /// Pearson's test over consecutive seeds, with the rare tokens pooled.

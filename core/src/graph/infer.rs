@@ -166,8 +166,7 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
         Op::Largest(x, count) => {
             let &[rows, Fixed(width)] = &floats(x)?[..] else { return Err("it needs a matrix") };
             require(*count <= width.min(MOST_LARGEST), "it finds up to 64 of a row's values")?;
-            require(width <= LONGEST_RANKING, "its rows are too long")?;
-            require(width <= 1 << 20, "a row holds up to 1048576 values")?;
+            require(width <= LONGEST_RANKING, "a row holds up to 524288 values")?;
             (Type::F32, Shape::new(rows, &[*count]))
         }
         Op::Assign([state, value]) => stored(g, *state, *value, g[*state].shape.clone())?,
