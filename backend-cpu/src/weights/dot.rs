@@ -18,9 +18,9 @@ use crate::simd::{Floats, LANES, Simd, Words, lanes};
 /// Units, or columns of floats, whose fields are evaluated at once.
 const STRETCH: usize = RUN / LANES;
 
-/// How many bytes ahead of the arithmetic floats are prefetched. Codes are left to the processor's
-/// own prefetcher, which hints only hinder there.
-const LOOKAHEAD: usize = 1536;
+/// How many bytes ahead of the arithmetic weights are prefetched: more than a core reads within
+/// memory's latency. A shorter lead leaves the arithmetic and the reading to take turns.
+const LOOKAHEAD: usize = 8192;
 
 /// How a unit's codes are stored: the widths of their planes, and the table that they index.
 type Coding<'a> = (&'a [usize], Option<&'a [i8; 16]>);
@@ -33,6 +33,8 @@ struct Stretch<'a> {
     mins: Option<[&'a [Floats]; 2]>,
     /// For each unit, one for each sum.
     x: &'a [Unit],
+    /// Where to prefetch, and how far that moves with each unit.
+    ahead: (*const u8, usize),
 }
 
 impl Weights {
@@ -46,6 +48,7 @@ impl Weights {
         sums: &mut [Floats],
     ) {
         let (tile, units, rows) = (self.tile(tile), self.width() / UNIT, sums.len());
+        let (ahead, pace) = (tile.as_ptr().wrapping_add(LOOKAHEAD), tile.len() / units);
         sums.fill([0.0; LANES]);
         for first in (0..units).step_by(STRETCH) {
             let units = first..units.min(first + STRETCH);
@@ -58,6 +61,7 @@ impl Weights {
                     .has_mins
                     .then(|| [fields.output(self.groups), fields.output(self.groups + last)]),
                 x: &x[first * rows..units.end * rows],
+                ahead: (ahead.wrapping_add(first * pace), pace),
             };
             macro_rules! add {
                 ($planes:expr, $table:expr, $groups:expr) => {
@@ -239,8 +243,11 @@ impl Stretch<'_> {
     fn add_units(self, simd: impl Simd, sums: &mut [Floats], coding: Coding, groups: usize) {
         let (bits, size) = (coding.0.iter().sum::<usize>(), UNIT / 4 / groups);
         let wide = if coding.1.is_some() { 8 } else { bits };
+        let (ahead, pace) = self.ahead;
         let units = self.codes.chunks_exact(bits).zip(self.x.chunks_exact(sums.len()));
         for (unit, (words, x)) in (0..self.scales[0].len()).zip(units) {
+            // A unit's share of the fields is at most another word.
+            simd.prefetch(ahead.wrapping_add(unit * pace), (bits + 1) * size_of::<Words>());
             let codes = unpack(simd, words, coding);
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
