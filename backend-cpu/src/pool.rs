@@ -27,16 +27,15 @@ const JOB: u64 = QUIT << 1;
 
 /// The threads to use: as many as asked for, or else one for each physical core available.
 pub fn thread_count(asked: Option<usize>) -> usize {
+    if let Some(threads @ 1..) = asked {
+        return threads.min(MOST_THREADS);
+    }
     let siblings = |cpu: usize| {
         fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
     };
-    asked.filter(|&threads| threads > 0).map(|threads| threads.min(MOST_THREADS)).unwrap_or_else(
-        || {
-            let available = thread::available_parallelism().map_or(1, usize::from);
-            let cores: HashSet<Vec<u8>> = (0..).map_while(siblings).collect();
-            if cores.is_empty() { available } else { available.min(cores.len()) }
-        },
-    )
+    let available = thread::available_parallelism().map_or(1, usize::from);
+    let cores: HashSet<Vec<u8>> = (0..).map_while(siblings).collect();
+    if cores.is_empty() { available } else { available.min(cores.len()) }
 }
 
 /// Threads, the caller's among them, each with a `T` of its own to work in.
