@@ -6,18 +6,17 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::graph::Counts;
+use whipcrack_core::grid::{Grid, MOST_GROUPS};
 use whipcrack_core::plan::{self, Allocation, Home, Plan};
 
 use crate::arch::Arch;
 use crate::driver::{Address, Context, Function, Memory, Staging, Stream};
 use crate::mlir;
-use crate::schedule::{self, Grid, Launch, Signature};
+use crate::schedule::{self, Launch, Signature};
 
 const STAGING_BYTES: usize = 16 << 20;
 /// The alignment of constants, which share one allocation.
 const ALIGNMENT: usize = 256;
-/// The blocks along a grid's second and third axes that a device can launch.
-const MOST_BLOCKS: usize = 65535;
 
 // The plans' scratch allocations are numbered from zero, so these are free.
 const WORKSPACE: Allocation = Allocation::Scratch(usize::MAX);
@@ -47,12 +46,12 @@ pub(crate) fn meeting_bytes(plans: &[Arc<Plan>], launches: &[Vec<Launch>]) -> [u
         plan.steps
             .iter()
             .zip(launches)
-            .map(|(step, launch)| (step.rows.len(plan.capacity), launch.grid))
+            .map(|(step, launch)| (step.rows.len(plan.capacity), &launch.signature.schedule))
     });
-    steps.fold([0, 0], |[workspace, counters], (rows, grid)| {
+    steps.fold([0, 0], |[workspace, counters], (rows, schedule)| {
         [
-            workspace.max(rows * grid.workspace_per_row),
-            counters.max(rows * grid.counters_per_row * 4),
+            workspace.max(rows * schedule.workspace_per_row),
+            counters.max(rows * schedule.counters_per_row * 4),
         ]
     })
 }
@@ -84,7 +83,7 @@ impl Program {
         for (plan, launches) in plans.iter().zip(&launches) {
             let steps = plan.steps.iter().zip(launches).zip(&mut numbers).map(|((step, launch), function)| {
                 let rows = step.rows.len(plan.capacity);
-                if launch.grid.blocks(rows)[1..].iter().any(|&blocks| blocks > MOST_BLOCKS) {
+                if launch.grid.groups(rows)[1..].iter().any(|&blocks| blocks > MOST_GROUPS) {
                     return Err(Error::Unavailable(format!(
                         "a step of {rows} rows is more than the device can launch; use a smaller chunk (-ub)"
                     )));
@@ -116,7 +115,7 @@ impl Program {
                     &call.arguments[..],
                 ]
                 .concat();
-                let blocks = call.grid.blocks(rows).map(|blocks| blocks as u32);
+                let blocks = call.grid.groups(rows).map(|blocks| blocks as u32);
                 // SAFETY: these are the parameters that `mlir::entry` gives every kernel.
                 unsafe {
                     stream.launch(&self.functions[call.function], blocks, &arguments, overlaps)

@@ -8,8 +8,9 @@ use ash::vk;
 use rayon::prelude::*;
 use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::graph::Counts;
+use whipcrack_core::grid::{Grid, MOST_GROUPS};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan};
-use whipcrack_shaders::{Binding, Grid, Launch, Target};
+use whipcrack_shaders::{Binding, Launch, Target};
 
 use crate::buffer::Buffer;
 use crate::commands::{Clock, Commands, Recorder};
@@ -18,9 +19,6 @@ use crate::heaps::Heaps;
 use crate::pace::{self, Piece};
 use crate::pipeline::{Descriptors, Pipeline};
 use crate::transfer;
-
-/// The workgroups along an axis that every device can launch.
-const MOST_GROUPS: usize = 65535;
 
 /// The plan's scratch allocations are numbered from zero, so these are free.
 const WORKSPACE: Allocation = Allocation::Scratch(usize::MAX);

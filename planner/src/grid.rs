@@ -5,10 +5,9 @@
 
 use whipcrack_core::expr::{Expr, Prim, Var};
 use whipcrack_core::graph::Dim;
+use whipcrack_core::grid::MOST_GROUPS;
 use whipcrack_core::plan::{Kernel, Plan, RowLoop};
 
-/// The workgroups along an axis that every device can launch.
-const MOST_GROUPS: usize = 65535;
 /// The fewest columns that a workgroup takes of a loop without reductions.
 const LEAST_RUN: usize = 256;
 

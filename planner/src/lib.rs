@@ -86,7 +86,7 @@ impl Planner {
                 graph = run(&graph).map_err(|error| Error::BrokenGraph(pass.name, error))?;
             }
         }
-        let (buffers, steps, result) = lower::lower(&graph, self.capabilities.arithmetic(role));
+        let (buffers, steps, result) = lower::lower(&graph, &self.capabilities, role);
         let mut plan = Plan { graph: source, role, capacity, buffers, steps, result };
         for pass in &self.passes {
             match pass.stage {

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use whipcrack_core::backend::Arithmetic;
+use whipcrack_core::backend::Capabilities;
 use whipcrack_core::expr::{BufferId, Expr, Prim, Var};
 use whipcrack_core::graph::{
     self, Dim, Element, Graph, Node, NodeId, Op, Pairing, Reduction, Shape,
 };
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Attention, Buffer, Gather, Home, Kernel, Largest, Operand, Product,
+    Allocation, ArgMax, Attention, Buffer, Gather, Home, Kernel, Largest, Operand, Product, Role,
     RowLoop, Segment, Step, Store,
 };
 use whipcrack_core::tensor::Tensor;
@@ -19,11 +19,13 @@ use crate::space::{Space, broadcast, within_span};
 /// The buffers, steps and result of the naive plan.
 pub(crate) fn lower(
     graph: &Graph,
-    arithmetic: Arithmetic,
+    capabilities: &Capabilities,
+    role: Role,
 ) -> (Vec<Buffer>, Vec<Step>, Option<BufferId>) {
     let mut lowering = Lowering {
         graph,
-        arithmetic,
+        capabilities,
+        role,
         buffers: Vec::new(),
         steps: Vec::new(),
         computed: HashMap::new(),
@@ -40,7 +42,8 @@ pub(crate) fn lower(
 
 struct Lowering<'g> {
     graph: &'g Graph,
-    arithmetic: Arithmetic,
+    capabilities: &'g Capabilities,
+    role: Role,
     buffers: Vec<Buffer>,
     steps: Vec<Step>,
     computed: HashMap<NodeId, BufferId>,
@@ -177,9 +180,10 @@ impl<'g> Lowering<'g> {
     /// Rounds the activations as the backend's kernel wants them, then multiplies.
     fn linear(&mut self, node: &Node, x: NodeId, weights: NodeId) -> BufferId {
         let weights = self.packed(weights).expect("the graph checked the weights");
+        let arithmetic = self.capabilities.arithmetic(self.role.of(node.shape[0]));
         let element = match self.buffers[weights.0].packing().format.quantized() {
-            Some(_) => self.arithmetic.for_quantized,
-            None => self.arithmetic.for_floats,
+            Some(_) => arithmetic.for_quantized,
+            None => arithmetic.for_floats,
         };
         let input = self.stored_as(x, element);
         let operands = vec![Operand { weights, row: Var::Col.into() }];

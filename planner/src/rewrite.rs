@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use whipcrack_core::backend::Capabilities;
 use whipcrack_core::expr::{BufferId, Expr};
 use whipcrack_core::graph::Element;
-use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, RowLoop, Step};
+use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, Role, RowLoop, Step};
 
 /// The most distinct subexpressions in a fused step. A model's steps stay far below; an unrolled
 /// loop of shifted reads would double with each turn.
@@ -75,6 +75,10 @@ pub(crate) fn apply(rule: Rule, plan: &mut Plan, capabilities: &Capabilities) {
 impl Draft<'_> {
     pub fn step(&self, at: usize) -> &Step {
         &self.entry(at).0
+    }
+
+    pub fn role(&self, at: usize) -> Role {
+        self.plan.role.of(self.step(at).rows)
     }
 
     /// The steps before one, the nearest first.
@@ -168,7 +172,7 @@ impl Draft<'_> {
         let Access { reads, writes } = Access::of(&step.kernel);
         let quantizes = writes.iter().any(|&buffer| self.plan[buffer].element == Element::Q8);
         let may_quantize = matches!(step.kernel, Kernel::Rows(_))
-            || self.capabilities.arithmetic(self.plan.role).quantizing_epilogues;
+            || self.capabilities.arithmetic(self.plan.role.of(step.rows)).quantizing_epilogues;
         let mut kernel = step.kernel.clone();
         let terms = Expr::schedule(kernel.exprs_mut().into_iter().map(|expr| &*expr)).len();
         terms <= MOST_TERMS

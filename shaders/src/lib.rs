@@ -24,6 +24,7 @@ pub use kernels::launches;
 pub use spirv::{compile, disassemble, lacks_glsl};
 pub use target::{HalfModes, Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::BufferId;
+use whipcrack_core::grid::Grid;
 
 /// One dispatch of a shader. Its only push constant is the step's row count.
 #[derive(Clone, Debug)]
@@ -57,25 +58,4 @@ pub enum Binding {
     Workspace,
     /// Words in which workgroups count their arrivals. They are zero before and after each launch.
     Counters,
-}
-
-/// A grid of workgroups whose second axis grows with the batch.
-#[derive(Clone, Copy, Debug)]
-pub struct Grid {
-    x: usize,
-    items_per_row: usize,
-    items_per_group: usize,
-    z: usize,
-}
-
-impl Grid {
-    /// `x` workgroups for every `rows` rows.
-    fn by_rows(x: usize, rows: usize) -> Self {
-        Self { x, items_per_row: 1, items_per_group: rows, z: 1 }
-    }
-
-    /// The workgroup counts for a step of this many rows.
-    pub fn groups(self, rows: usize) -> [usize; 3] {
-        [self.x, (rows * self.items_per_row).div_ceil(self.items_per_group), self.z]
-    }
 }

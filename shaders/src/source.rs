@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use whipcrack_core::expr::BufferId;
+use whipcrack_core::grid::Grid;
 use whipcrack_core::plan::{Plan, Step};
 
-use crate::{Binding, Grid, Launch, Matrices, Shape, Target, link};
+use crate::{Binding, Launch, Matrices, Shape, Target, link};
 
 /// The text of a skeleton.
 macro_rules! skeleton {

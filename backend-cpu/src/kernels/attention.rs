@@ -47,7 +47,7 @@ pub fn partial_bytes(plan: &Plan) -> usize {
         let heads = plan[attention.queries].width / attention.head_size;
         step.rows.len(plan.capacity)
             * heads
-            * division(plan.role).1
+            * division(plan.role.of(step.rows)).1
             * partial_len(attention.head_size)
     };
     plan.steps.iter().map(vectors).max().unwrap_or(0) * size_of::<Floats>()
@@ -97,11 +97,11 @@ impl Row {
 }
 
 impl<S: Simd> Attention<S> {
-    pub fn new(context: &Context<S>, a: &plan::Attention) -> Self {
+    pub fn new(context: &Context<S>, a: &plan::Attention, role: Role) -> Self {
         let (views, output) = (&context.views, accumulators(1));
         let [queries, keys, values, pages] =
             [a.queries, a.keys, a.values, a.pages].map(|id| views[&id].clone());
-        let (task_rows, splits) = division(context.plan.role);
+        let (task_rows, splits) = division(role);
         Self {
             simd: context.simd,
             partials: context.partials.clone(),

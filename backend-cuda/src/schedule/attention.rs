@@ -2,9 +2,10 @@
 
 use whipcrack_core::expr::{Expr, Node};
 use whipcrack_core::graph::PAGE;
+use whipcrack_core::grid::{Grid, largest_part};
 use whipcrack_core::plan::{Attention, Role};
 
-use super::{Grid, Job, Schedule, WARP};
+use super::{Job, Schedule, WARP};
 
 /// The most dimensions of a head that one block sums.
 const MOST_SLICE: usize = 128;
@@ -36,7 +37,7 @@ impl Job<'_> {
             window: attention.window,
             table: self.plan[attention.pages].width,
         };
-        let (mut schedule, grid) = match self.plan.role {
+        let (mut schedule, grid) = match self.plan.role.of(self.step.rows) {
             Role::Prompt => self.flash(heads),
             Role::Decode => self.splits(heads),
         };
@@ -122,14 +123,10 @@ impl Job<'_> {
                 ("SPLITS", splits),
                 ("LANES", lanes),
             ],
+            workspace_per_row: tasks * splits * record,
+            counters_per_row: tasks,
             ..Schedule::default()
         };
-        let (workspace_per_row, grid) = (tasks * splits * record, Grid::by_rows(lanes, 1));
-        (schedule, Grid { z: tasks, workspace_per_row, counters_per_row: tasks, ..grid })
+        (schedule, Grid { z: tasks, ..Grid::by_rows(lanes, 1) })
     }
-}
-
-/// The largest divisor of `whole` that is a multiple of `step` and at most `most`.
-fn largest_part(whole: usize, step: usize, most: usize) -> usize {
-    (step..=most).step_by(step).filter(|&part| whole.is_multiple_of(part)).max().unwrap_or(step)
 }

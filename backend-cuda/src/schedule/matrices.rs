@@ -1,10 +1,11 @@
 //! Schedules for a prompt's products.
 
 use whipcrack_core::graph::Element;
+use whipcrack_core::grid::Grid;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Segment};
 
-use super::{Grid, Job, Schedule, WARP, shortest_run};
+use super::{Job, Schedule, WARP, shortest_run};
 
 /// A matrix-matrix block: its warps, and the fragments of 16 rows that each computes.
 #[derive(Clone, Copy)]
@@ -72,6 +73,7 @@ impl Job<'_> {
                 ("DEPTH", depth),
             ],
             segments: blocks(strips).collect(),
+            ..Schedule::default()
         };
         (schedule, Grid::by_rows(blocks(strips).sum(), tokens))
     }
@@ -130,6 +132,7 @@ impl Job<'_> {
                 ("HALVES", halves.into()),
             ],
             segments: blocks(tile).collect(),
+            ..Schedule::default()
         };
         (schedule, Grid::by_rows(blocks(tile).sum(), tile.tokens()))
     }

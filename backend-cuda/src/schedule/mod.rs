@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Element, NO_PICK};
+use whipcrack_core::grid::Grid;
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
     Allocation, ArgMax, Home, Kernel, Largest, Plan, Product, Role, RowLoop, Step,
@@ -62,36 +63,9 @@ pub(crate) struct Schedule {
     pub constants: Vec<(&'static str, usize)>,
     /// For a product, the blocks along the grid's first axis that each segment takes.
     pub segments: Vec<usize>,
-}
-
-/// A grid of blocks whose second axis grows with the batch.
-#[derive(Clone, Copy)]
-pub(crate) struct Grid {
-    x: usize,
-    items_per_row: usize,
-    items_per_block: usize,
-    z: usize,
     /// Memory in which the blocks of a row meet: bytes of partial results, and counters.
     pub workspace_per_row: usize,
     pub counters_per_row: usize,
-}
-
-impl Grid {
-    /// `x` blocks for every `rows` rows.
-    fn by_rows(x: usize, rows: usize) -> Self {
-        Self {
-            x,
-            items_per_row: 1,
-            items_per_block: rows,
-            z: 1,
-            workspace_per_row: 0,
-            counters_per_row: 0,
-        }
-    }
-
-    pub fn blocks(self, rows: usize) -> [usize; 3] {
-        [self.x, (rows * self.items_per_row).div_ceil(self.items_per_block), self.z]
-    }
 }
 
 /// The launch of each of a plan's steps.
@@ -150,7 +124,7 @@ impl Job<'_> {
     fn launch(&self) -> Launch {
         let (schedule, grid) = match &self.step.kernel {
             Kernel::Rows(rows) => self.rows(rows),
-            Kernel::Product(product) => match self.plan.role {
+            Kernel::Product(product) => match self.plan.role.of(self.step.rows) {
                 Role::Prompt => self.prompt_product(product),
                 Role::Decode => self.decode_product(product),
             },
@@ -222,10 +196,11 @@ impl Job<'_> {
             // The maxima of teams of four, a header, and the list.
             shared_bytes: 4 * (threads / 4 + 4 + count * 4 * each),
             constants: vec![("WIDTH", width), ("PARTS", parts), ("COUNT", count), ("RUN", 1)],
+            workspace_per_row: parts * count * 4,
+            counters_per_row: 1,
             ..Schedule::default()
         };
-        let grid = Grid::by_rows(parts, 1);
-        (schedule, Grid { workspace_per_row: parts * count * 4, counters_per_row: 1, ..grid })
+        (schedule, Grid::by_rows(parts, 1))
     }
 
     fn argmax(&self, argmax: &ArgMax) -> (Schedule, Grid) {
@@ -241,9 +216,10 @@ impl Job<'_> {
                 ("NO_PICK", NO_PICK as usize),
                 ("RUN", 1),
             ],
+            workspace_per_row: parts * 8,
+            counters_per_row: 1,
             ..Schedule::default()
         };
-        let grid = Grid::by_rows(parts, 1);
-        (schedule, Grid { workspace_per_row: parts * 8, counters_per_row: 1, ..grid })
+        (schedule, Grid::by_rows(parts, 1))
     }
 }

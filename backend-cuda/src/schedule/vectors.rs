@@ -1,10 +1,11 @@
 //! Schedules for a decode step's products.
 
 use whipcrack_core::graph::Element;
+use whipcrack_core::grid::Grid;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Product;
 
-use super::{Grid, Job, Schedule, WARP, partials_bytes, shortest_run};
+use super::{Job, Schedule, WARP, partials_bytes, shortest_run};
 
 /// The most rows for which a block of `mmvq` reads its weights once.
 const MOST_VECTORS: usize = 8;
@@ -75,6 +76,7 @@ impl Job<'_> {
                 ("PROLOGUE", prologue.is_some().into()),
             ],
             segments: column_blocks(product, columns).collect(),
+            ..Schedule::default()
         };
         (schedule, Grid::by_rows(column_blocks(product, columns).sum(), batch))
     }
@@ -100,6 +102,7 @@ impl Job<'_> {
                 ("DEPTH", depth.min(WARP / columns * units.div_ceil(stripes))),
             ],
             segments: column_blocks(product, WARP).collect(),
+            ..Schedule::default()
         };
         (schedule, Grid::by_rows(column_blocks(product, WARP).sum(), batch))
     }

@@ -34,6 +34,14 @@ pub enum Role {
     Decode,
 }
 
+impl Role {
+    /// The role of some of a batch's rows. Those that go on alone, because their logits are read,
+    /// write no cache and are mostly one. They take the arithmetic of generated tokens.
+    pub fn of(self, rows: Dim) -> Self {
+        if rows == Dim::Outputs { Self::Decode } else { self }
+    }
+}
+
 /// A graph, scheduled for one kind of backend.
 #[derive(Clone, Debug)]
 pub struct Plan {

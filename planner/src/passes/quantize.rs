@@ -67,7 +67,7 @@ pub(super) fn prologue(draft: &Draft, at: usize) -> Vec<Patch> {
         };
         let (input, producer) = (&draft.plan[product.input], draft.producer(product.input)?);
         let Kernel::Rows(rows) = &draft.step(producer).kernel else { return None };
-        let lone = draft.plan.role == Role::Decode && step.rows.len(draft.plan.capacity) == 1;
+        let lone = draft.role(at) == Role::Decode && step.rows.len(draft.plan.capacity) == 1;
         let room = Element::Q8.size_of(draft.capabilities.prologue_width);
         let fits = matches!(input.element, Element::Q8 | Element::F32)
             && input.element.size_of(input.width) <= room;

@@ -29,7 +29,7 @@ pub(super) fn products(draft: &Draft, at: usize) -> Vec<Patch> {
 /// Lays a run of like reductions, which ends at step `at`, end to end in one loop. Each column then
 /// loads for all of them, which costs less than their launches only while rows are few.
 pub(super) fn row_loops(draft: &Draft, at: usize) -> Vec<Patch> {
-    let Some(last) = reducing(draft, at).filter(|_| draft.plan.role == Role::Decode) else {
+    let Some(last) = reducing(draft, at).filter(|_| draft.role(at) == Role::Decode) else {
         return Vec::new();
     };
     let kinds = |rows: &RowLoop| Vec::from_iter(rows.reductions.iter().map(|(kind, _)| *kind));

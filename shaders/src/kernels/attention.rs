@@ -2,13 +2,14 @@
 
 use whipcrack_core::expr::Scalar;
 use whipcrack_core::graph::{Element, PAGE};
+use whipcrack_core::grid::{Grid, largest_part};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Attention, Role};
 
-use super::{Job, THREADS, largest_part};
+use super::{Job, THREADS};
 use crate::body::literal;
 use crate::source::{Source, skeleton};
-use crate::{Binding, Grid, Launch, Matrices, hooks};
+use crate::{Binding, Launch, Matrices, hooks};
 
 /// The keys in a tile of flash attention. They fix the order of its sums.
 const FLASH_KEYS: usize = 32;
@@ -42,7 +43,7 @@ impl Job<'_> {
             pages,
             window: attention.window,
         };
-        let launch = match (self.plan.role, self.target.matrices) {
+        let launch = match (self.plan.role.of(self.step.rows), self.target.matrices) {
             (Role::Decode, _) => self.splits(attention, heads),
             (Role::Prompt, Some(matrices)) => self.flash(attention, heads, matrices),
             (Role::Prompt, None) => self.tiles(attention, heads),

@@ -6,12 +6,13 @@ mod tiles;
 
 use whipcrack_core::expr::Var;
 use whipcrack_core::graph::NO_PICK;
+use whipcrack_core::grid::Grid;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{ArgMax, Gather, Kernel, Largest, Plan, RowLoop, Step};
 
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
-use crate::{Binding, Grid, Launch, Target, hooks};
+use crate::{Binding, Launch, Target, hooks};
 
 /// The size of most workgroups. Row loops sum in an order that follows from it.
 const THREADS: usize = 256;
@@ -114,13 +115,4 @@ impl<'p> Job<'p> {
         let launch = source.launch("largest", Grid::by_rows(if merging { 1 } else { parts }, 1));
         Launch { workspace: self.capacity() * parts * count * 4, ..launch }
     }
-}
-
-/// The largest divisor of `whole` that is a multiple of `step` and at most `most`, or else `step`.
-fn largest_part(whole: usize, step: usize, most: usize) -> usize {
-    (1..=most / step)
-        .rev()
-        .map(|n| n * step)
-        .find(|&part| whole.is_multiple_of(part))
-        .unwrap_or(step)
 }

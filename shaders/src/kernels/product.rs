@@ -1,6 +1,7 @@
 //! Schedules for products.
 
 use whipcrack_core::graph::Element;
+use whipcrack_core::grid::Grid;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Product, Role, Segment, Store};
 
@@ -8,7 +9,7 @@ use super::tiles::{Footprint, Tile};
 use super::{Job, THREADS};
 use crate::source::{Source, skeleton};
 use crate::weights::{self, Matrix};
-use crate::{Binding, Grid, Launch, Matrices, Shape, hooks};
+use crate::{Binding, Launch, Matrices, Shape, hooks};
 
 /// The most rows for which a matrix-vector workgroup reads its weights once.
 const MOST_BATCH: usize = 8;
@@ -16,7 +17,7 @@ const MOST_BATCH: usize = 8;
 impl Job<'_> {
     pub(super) fn product(&self, product: &Product) -> Launch {
         let (input, matrices) = (&self.plan[product.input], self.target.matrices);
-        let launch = match (self.plan.role, input.element, matrices) {
+        let launch = match (self.plan.role.of(self.step.rows), input.element, matrices) {
             (Role::Prompt, Element::F16, Some(matrices)) => self.mmq_halves(product, matrices),
             (Role::Prompt, Element::Q8, Some(matrices @ Matrices { bytes: Some(shape), .. })) => {
                 self.mmq_bytes(product, matrices, shape)

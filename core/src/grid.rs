@@ -1,0 +1,34 @@
+//! How a GPU's workgroups share a step out.
+
+/// The workgroups along an axis that every device can launch.
+pub const MOST_GROUPS: usize = 65535;
+
+/// A grid of workgroups whose second axis grows with the batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Workgroups along the first axis.
+    pub x: usize,
+    /// The items, such as queries, that each row adds to the second.
+    pub items_per_row: usize,
+    /// The items that a workgroup takes.
+    pub items_per_group: usize,
+    /// Workgroups along the third axis.
+    pub z: usize,
+}
+
+impl Grid {
+    /// `x` workgroups for every `rows` rows.
+    pub fn by_rows(x: usize, rows: usize) -> Self {
+        Self { x, items_per_row: 1, items_per_group: rows, z: 1 }
+    }
+
+    /// The workgroup counts for a step of this many rows.
+    pub fn groups(self, rows: usize) -> [usize; 3] {
+        [self.x, (rows * self.items_per_row).div_ceil(self.items_per_group), self.z]
+    }
+}
+
+/// The largest divisor of `whole` that is a multiple of `step` and at most `most`, or else `step`.
+pub fn largest_part(whole: usize, step: usize, most: usize) -> usize {
+    (step..=most).step_by(step).filter(|&part| whole.is_multiple_of(part)).max().unwrap_or(step)
+}
