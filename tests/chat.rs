@@ -5,11 +5,10 @@ use std::process::{Child, Stdio};
 
 use libtest_mimic::Trial;
 use serde_json::Value;
-use tempfile::NamedTempFile;
-use whipcrack_core::gguf::{self, Gguf};
 use whipcrack_engine::conform::tiny_model;
 
-use crate::support::{Finished, Run, always, assert_has, file_of, tiny_file, whip};
+use crate::support::process::signal;
+use crate::support::{Finished, Run, always, assert_has, chat_file, file_of, tiny_file, whip};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -25,28 +24,16 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:\
-    {% if enable_thinking %}<think>{% endif %}";
-
 /// Makes every token the letter `x`. A byte's token is three past its value.
 const ONLY_X: &str = "-l 123+1000";
 
-/// A tiny model with a template. Each byte of a prompt is a token, and four more come first.
-pub fn model() -> NamedTempFile {
-    let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
-    model.metadata.insert("tokenizer.chat_template", TEMPLATE);
-    let mut bytes = Vec::new();
-    gguf::write(&mut bytes, &model.metadata, model.tensors()).unwrap();
-    file_of(bytes)
-}
-
 fn chat(flags: &str, input: impl AsRef<[u8]>) -> Finished {
     let mut command = whip(&format!("chat --backend cpu {flags} -m"));
-    command.stdin(file_of(input).reopen().unwrap()).arg(model().path()).succeed()
+    command.stdin(file_of(input).reopen().unwrap()).arg(chat_file().path()).succeed()
 }
 
 fn run(flags: &str) -> Finished {
-    whip(&format!("run --backend cpu -p hi {flags} -m")).arg(model().path()).succeed()
+    whip(&format!("run --backend cpu -p hi {flags} -m")).arg(chat_file().path()).succeed()
 }
 
 /// The length of each turn's prompt, and how much of it was reused.
@@ -80,12 +67,12 @@ fn a_full_context_is_said_and_survived() {
 /// The answer would fill the pipe many times over, so it cannot end before the interrupt arrives.
 fn an_interrupt_keeps_the_conversation() {
     let (model, mut command) =
-        (model(), whip(&format!("chat --backend cpu -t 1 --n-probs 300 -n 200 {ONLY_X} -m")));
+        (chat_file(), whip(&format!("chat --backend cpu -t 1 --n-probs 300 -n 200 {ONLY_X} -m")));
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child: Child = piped.arg(model.path()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"one\ntwo\n").unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).succeed();
+    signal(&child, "INT");
 
     let output = child.wait_with_output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
@@ -139,7 +126,7 @@ fn a_json_schema_is_kept() {
         assert!(value["a"] == "ü" || value == Value::from([()]), "{value}");
     }
     let mut refused = whip(r#"run -p hi --json-schema {"type":"thing"} -m"#);
-    assert_has(&refused.arg(model().path()).finish().stderr, "schema cannot be enforced");
+    assert_has(&refused.arg(chat_file().path()).finish().stderr, "schema cannot be enforced");
 }
 
 fn speculation_changes_no_token() {
@@ -153,7 +140,7 @@ fn speculation_changes_no_token() {
             assert_has(&reply.stderr, "guesses right");
         }
     }
-    let (model, stranger) = (model(), file_of(tiny_model("llama", 260)));
+    let (model, stranger) = (chat_file(), file_of(tiny_model("llama", 260)));
     let mut refused = whip(&format!("run -p hi -md {} -m", stranger.path().display()));
     assert_has(&refused.arg(model.path()).finish().stderr, "the draft model has other tokens");
 }

@@ -10,8 +10,10 @@ use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
 use whipcrack_engine::conform::{session_on, tiny_model};
 use whipcrack_engine::{Error, Model, Options, Sampling, Session, profiles};
 
+use crate::support::process::memory;
 use crate::support::{
-    Outcome, Run, Skipped, always, assert_has, devices_of, file_of, tiny_file, trial, whip,
+    Outcome, Run, Skipped, always, assert_has, chat_file, devices_of, file_of, tiny_file, trial,
+    whip,
 };
 
 pub fn trials() -> Vec<Trial> {
@@ -133,7 +135,7 @@ fn what_does_not_fit() -> Outcome {
 fn memory_is_flat() -> Outcome {
     devices_of("vulkan")?;
     fs::metadata("/proc/self/status").map_err(|_| Skipped("there is no /proc".into()))?;
-    let model = crate::chat::model();
+    let model = chat_file();
     let mut chat = whip("chat --backend vulkan -n 2 -m");
     chat.arg(model.path()).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut chat = chat.spawn().unwrap();
@@ -144,9 +146,7 @@ fn memory_is_flat() -> Outcome {
             writeln!(input, "/clear\n{}", "x ".repeat(1 + 7 * n % 90)).unwrap();
             log.by_ref().map(Result::unwrap).find(|line| line.contains("tok/s")).unwrap();
         }
-        let status = fs::read_to_string(format!("/proc/{}/status", chat.id())).unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        kib.trim_end_matches("kB").trim().parse::<usize>().unwrap()
+        memory(&chat, "RssAnon")
     };
     let (warm, late) = (resident_after(0..200), resident_after(200..500));
     drop(input);

@@ -13,7 +13,6 @@ mod models;
 mod page;
 mod ptx;
 mod serve;
-mod server;
 mod support;
 mod trials;
 

@@ -2,14 +2,14 @@
 
 use libtest_mimic::Trial;
 use whipcrack_core::formats::Q8_0;
-use whipcrack_core::gguf::{self, Gguf};
+use whipcrack_core::gguf::Gguf;
 use whipcrack_core::graph::LONGEST_RANKING;
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_engine::conform::{mean_divergence, tiny_model};
 use whipcrack_engine::{BackendChoice, Model, Options, Sampling, Session};
 use whipcrack_planner::PASSES;
 
-use crate::support::{Outcome, VOCABULARY, always, devices_of, file_of, tiny_file, trial};
+use crate::support::{Outcome, VOCABULARY, always, devices_of, gguf_file, tiny_file, trial};
 
 /// The mean KL divergence that conformance allows a family.
 const LIMIT: f64 = 0.005;
@@ -68,14 +68,13 @@ fn agree_without(disabled: &[&str]) {
 fn tensors_beyond_the_buffer_limit() -> Outcome {
     devices_of("vulkan")?;
     let tiny = Gguf::from_bytes(Bytes::new(tiny_model("llama", LONGEST_RANKING))).unwrap();
-    let (mut tensors, mut bytes) = (tiny.tensors().to_vec(), Vec::new());
+    let mut tensors = tiny.tensors().to_vec();
     for name in ["token_embd.weight", "output.weight"] {
         let tensor = tensors.iter_mut().find(|tensor| tensor.name == name).unwrap();
         widen(tensor);
         assert!(tensor.data.len() > 128 << 20);
     }
-    gguf::write(&mut bytes, &tiny.metadata, &tensors).unwrap();
-    let file = file_of(bytes);
+    let file = gguf_file(&tiny.metadata, &tensors);
     let model = Model::open(file.path()).unwrap();
     let expected = logits(&model, BackendChoice::Cpu, &[]);
     assert_agree(&model, expected, logits(&model, BackendChoice::Vulkan, &[]));

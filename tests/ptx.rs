@@ -50,7 +50,7 @@ fn is(skeleton: &str, ptx: &str) -> bool {
 
 fn kernels(family: &str, arch: &str) -> Vec<String> {
     let (model, cache) = (tiny_file(family), tempfile::tempdir().unwrap());
-    let emitted = ["", "-np 16", "--prefill"].map(|role| {
+    let emitted = ["", "-np 16", "--prefill", "--prefill -ub 128"].map(|role| {
         let mut plan =
             whip(&format!("plan --backend cuda --cuda-arch {arch} --emit ptx {role} -m"));
         plan.arg(model.path()).env("XDG_CACHE_HOME", cache.path()).succeed().stdout

@@ -9,7 +9,9 @@
 // change places from row to row so that a column of them spreads over the banks.
 #include "strips.cuh"
 
-CONSTANT AHEAD;
+// The assembler has a warp wait for all its weights together, once in AHEAD stages, and so for the
+// last that it asked for. With registers to spare, it asks for all those stages AT_ONCE, after the wait.
+CONSTANT AHEAD, AT_ONCE;
 
 constexpr u32 INPUT_STAGES = 4, WEIGHT_STAGES = 3, ROW = 128, MOST_STRIPS = 4, MOST_AHEAD = 3;
 
@@ -84,7 +86,7 @@ INLINE void feed(const Strips &strips, const u8 *input) {
             UNROLL for (u32 j = 0; j < 4; j++)
                 at<Words>(weight_panel(stage, unit / 2), swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) = exists ? pieces[j] : 0;
         });
-        strips.fetch_weights((stage + AHEAD) * DEPTH, loads);
+        if (!AT_ONCE) strips.fetch_weights((stage + AHEAD) * DEPTH, loads);
     };
 
     Loads loads[MOST_AHEAD] = {};
@@ -93,9 +95,15 @@ INLINE void feed(const Strips &strips, const u8 *input) {
     copy_input(0);
     copy_input(1);
     ROLLED for (u32 first = 0; first < stages(); first += AHEAD) {
+        Loads arrived[MOST_AHEAD];
+        if (AT_ONCE) {
+            UNROLL for (u32 i = 0; i < AHEAD; i++) arrived[i] = loads[i];
+            UNROLL for (u32 i = 0; i < AHEAD; i++) strips.fetch_weights((first + AHEAD + i) * DEPTH, loads[i]);
+        }
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             if (stages() % AHEAD != 0 && first + i >= stages()) continue;
-            pass_weights_on(first + i, loads[i]);
+            if (AT_ONCE) pass_weights_on(first + i, arrived[i]);
+            else pass_weights_on(first + i, loads[i]);
             asm volatile("cp.async.wait_group 1;" ::: "memory");
             meet();
             copy_input(first + i + 2);

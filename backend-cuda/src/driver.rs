@@ -361,19 +361,29 @@ impl Stream {
         }
     }
 
-    /// Makes a graph of what `launches` puts in the stream, none of which runs yet.
-    pub fn capture(&self, launches: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
+    /// Makes a graph of what `launches` puts in the stream, none of which runs yet. There is none if
+    /// another thread waits for the whole context meanwhile, as a host program or a sanitizer may.
+    pub fn capture(
+        &self,
+        launches: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Option<Graph>, Error> {
         let (stream, context) = (self.0.get()?, &self.0.context);
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the capture is always ended, and each call writes the handle that is then owned.
         unsafe {
             call!(cuStreamBeginCapture_v2(stream, mode))?;
-            let launched = launches();
-            let graph =
-                context.own(|out| call!(cuStreamEndCapture(stream, out)), sys::cuGraphDestroy);
+            let (launched, mut status) = (launches(), CUresult::CUDA_SUCCESS);
+            let end = |out| {
+                status = sys::cuStreamEndCapture(stream, out);
+                checked("cuStreamEndCapture", status)
+            };
+            let graph = context.own(end, sys::cuGraphDestroy);
+            if status == CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED {
+                return Ok(None);
+            }
             let graph = launched.and(graph)?;
             let instantiate = |out| call!(cuGraphInstantiateWithFlags(out, graph.raw, 0));
-            context.own(instantiate, sys::cuGraphExecDestroy).map(Graph)
+            context.own(instantiate, sys::cuGraphExecDestroy).map(|it| Some(Graph(it)))
         }
     }
 

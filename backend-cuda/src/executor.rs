@@ -76,7 +76,10 @@ impl Executor for Runner {
         match self.graphs.entry((index, counts)) {
             _ if plan.role == Role::Prompt || !self.replays => launches()?,
             Entry::Occupied(graph) => stream.replay(graph.get())?,
-            Entry::Vacant(place) => stream.replay(place.insert(stream.capture(launches)?))?,
+            Entry::Vacant(place) => match stream.capture(launches)? {
+                Some(graph) => stream.replay(place.insert(graph))?,
+                None => launches()?,
+            },
         }
         let result = plan
             .result
@@ -100,9 +103,9 @@ impl Executor for Runner {
         let (stream, mut ends) = (&self.stream, vec![0_u64; self.program.plans[plan].steps.len()]);
         let clock = Memory::new(&self.context, 8 * ends.len())?;
         stream.fill(clock.address(), 8 * ends.len(), 0)?;
-        let graph =
-            stream.capture(|| self.program.launch(stream, plan, counts, Some(clock.address())))?;
-        stream.replay(&graph)?;
+        let launches = || self.program.launch(stream, plan, counts, Some(clock.address()));
+        let graph = stream.capture(launches)?;
+        graph.as_ref().map_or_else(launches, |graph| stream.replay(graph))?;
         stream.read(clock.address(), bytemuck::cast_slice_mut(&mut ends))?;
         let mut latest = ends.iter().copied().find(|&end| end > 0).unwrap_or(0);
         let time = |&end: &u64| {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use whipcrack_core::backend::{Error, Filled};
+use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::Counts;
 use whipcrack_core::grid::{Grid, MOST_GROUPS};
 use whipcrack_core::plan::{self, Allocation, Home, Plan};
@@ -88,8 +89,7 @@ impl Program {
                         "a step of {rows} rows is more than the device can launch; use a smaller chunk (-ub)"
                     )));
                 }
-                let allocations = [WORKSPACE, COUNTERS].into_iter().chain(launch.buffers.iter().map(|&id| plan[id].allocation()));
-                Ok(Call { function, grid: launch.grid, arguments: allocations.map(|key| places[&key].0).collect() })
+                Ok(Call { function, grid: launch.grid, arguments: arguments(plan, launch, &places) })
             });
             calls.push(steps.collect::<Result<_, Error>>()?);
         }
@@ -128,6 +128,13 @@ impl Program {
 }
 
 type Places = BTreeMap<Allocation, (Address, usize)>;
+
+fn arguments(plan: &Plan, launch: &Launch, places: &Places) -> Vec<Address> {
+    let address =
+        |&(id, start): &(BufferId, usize)| places[&plan[id].allocation()].0 + start as Address;
+    let meeting = [WORKSPACE, COUNTERS].map(|key| places[&key].0);
+    meeting.into_iter().chain(launch.buffers.iter().map(address)).collect()
+}
 
 /// Takes the memory and gives it its first contents.
 fn allocate(

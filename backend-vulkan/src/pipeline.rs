@@ -87,20 +87,23 @@ impl Descriptors {
         gpu.own(unsafe { gpu.raw.create_descriptor_pool(&info, None) }).map(Self)
     }
 
+    /// Binds each buffer from some byte on.
     pub fn bind(
         &mut self,
         pipeline: &Pipeline,
-        buffers: &[&Buffer],
+        buffers: &[(&Buffer, usize)],
     ) -> Result<vk::DescriptorSet, Error> {
         let (device, layouts) = (&self.0.gpu.raw, [*pipeline.set_layout]);
         let info =
             vk::DescriptorSetAllocateInfo::default().descriptor_pool(*self.0).set_layouts(&layouts);
         // SAFETY: the pool is borrowed exclusively.
         let set = unsafe { device.allocate_descriptor_sets(&info) }.checked()?[0];
-        let whole = |buffer: &&Buffer| {
-            vk::DescriptorBufferInfo::default().buffer(*buffer.raw).range(vk::WHOLE_SIZE)
+        let rest = |&(buffer, start): &(&Buffer, usize)| vk::DescriptorBufferInfo {
+            buffer: *buffer.raw,
+            offset: start as u64,
+            range: vk::WHOLE_SIZE,
         };
-        let buffers: Vec<_> = buffers.iter().map(whole).collect();
+        let buffers: Vec<_> = buffers.iter().map(rest).collect();
         let write = vk::WriteDescriptorSet::default()
             .dst_set(set)
             .descriptor_type(STORAGE)

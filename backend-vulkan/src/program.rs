@@ -116,9 +116,9 @@ impl Program {
                 )));
             }
             let buffer = |binding: &Binding| match binding {
-                Binding::Buffer(id) => &memory[&plan[*id].allocation()],
-                Binding::Workspace => &memory[&WORKSPACE],
-                Binding::Counters => &memory[&COUNTERS],
+                Binding::Buffer(id) => (&memory[&plan[*id].allocation()], launch.starts.of(*id)),
+                Binding::Workspace => (&memory[&WORKSPACE], 0),
+                Binding::Counters => (&memory[&COUNTERS], 0),
             };
             let pipeline = pipelines[&launch.source].clone();
             let set = descriptors

@@ -173,3 +173,22 @@ fn plans_are_cached_by_graph_and_weights() {
     let other_weights = transformer(Role::Decode, 1, Norms::Few);
     assert!(!Arc::ptr_eq(&first, &planner.plan(other_weights, Role::Decode, ONE).unwrap()));
 }
+
+#[test]
+fn a_slice_moves_into_the_binding_if_it_is_aligned_and_alone() {
+    let start = |slices: &[usize]| {
+        let g = &Builder::default();
+        let state =
+            |name: &str, width| g.state(name, Element::F32, Shape::new(Dim::Tokens, &[width]));
+        let x = state("x", WIDTH);
+        let parts = slices.iter().map(|&first| x.slice(1, first..first + 32));
+        state("y", 32).assign(parts.reduce(|a, b| a + b).unwrap());
+        let mut planner = Planner::new(capabilities(), &[]);
+        let plan = planner.plan(g.finish(None).unwrap(), Role::Decode, ONE).unwrap();
+        let (step, starts) = plan.steps[0].rebased(&plan);
+        (starts.of(step.kernel.loads()[0].0), step)
+    };
+    let (first, later) = (start(&[0]), start(&[128]));
+    assert!((first.0, later.0) == (0, 512) && first.1 == later.1);
+    assert_eq!([start(&[32]).0, start(&[64, 128]).0, start(&[0, 64]).0], [0; 3]);
+}

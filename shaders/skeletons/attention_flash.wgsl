@@ -3,7 +3,8 @@
 // Each subgroup keeps SIDE queries, and their sums for one SLICE of the head, in matrices. Wide
 // heads take a workgroup for each slice. Keys and values pass through shared memory KEYS at a time,
 // while the next ones are on their way to registers. Queries stay in matrices for the first KEPT
-// slices, and in shared memory for any others.
+// slices, and in shared memory for any others. Keys run a tile ahead of values, so that the matrix
+// units can score one tile during the softmax of the one before.
 //
 // A matrix's elements cannot be named, so scores reach the softmax through a staging tile, where a
 // few lanes own each query. Rescaling the sums takes the same detour, and is therefore put off:
@@ -22,16 +23,21 @@ const STRIDE: u32 = SLICE / 4u + 2u;
 const SCORE_STRIDE: u32 = SIDE / 4u + 1u;
 const WEIGHT_STRIDE: u32 = KEYS / 4u + 2u;
 const LOADS: u32 = (KEYS * SLICE / 8u + THREADS - 1u) / THREADS;
-const_assert QUERIES <= 2u * KEYS && PAGE % KEYS == 0u;
+const_assert PAGE % KEYS == 0u;
 
 // Eight elements each, on their way from a cache: halves, or else codes and their scale.
 alias Eights = array<vec4<u32>, LOADS>;
 alias Scores = array<vec4<f32>, QUADS>;
 
+struct Tile {
+    first: u32,
+    page: u32,
+}
+
 // `halves` holds keys, values, the softmax's weights, and the slices of queries that are PARKED.
-// The kept ones pass through the place of the keys.
+// The kept ones pass through the place of the first three.
 const WEIGHTS: u32 = 2u * KEYS * STRIDE;
-const PARKED: u32 = WEIGHTS + QUERIES * WEIGHT_STRIDE;
+const PARKED: u32 = max(WEIGHTS + QUERIES * WEIGHT_STRIDE, QUERIES * STRIDE);
 const HALF_QUADS: u32 = PARKED + (SLICES - KEPT) * QUERIES * STRIDE;
 const STAGED_QUADS: u32 = QUERIES * SCORE_STRIDE;
 // The left fragments are the kept queries and then a SPARE; those of sums, the values' and then SCORES.
@@ -43,6 +49,10 @@ const SUMS: u32 = SCORES + KEYS / SIDE;
 
 var<workgroup> staging: array<vec4<f32>, STAGED_QUADS>;
 
+// The first and the last position that any of the workgroup's queries sees.
+var<private> needed: vec2<u32>;
+var<private> next_keys: Eights;
+var<private> next_values: Eights;
 var<private> reference: f32;
 var<private> weight: f32;
 
@@ -63,63 +73,94 @@ fn own_index() -> u32 {
     return thread / QUERY_LANES;
 }
 
+// The last tile stands in for those after it.
+fn tile_at(position: u32) -> Tile {
+    let first: u32 = min(position, needed.y) / KEYS * KEYS;
+    return Tile(first, pages[sequence(0u) * TABLE + first / PAGE]);
+}
+
 fn kernel() {
-    let last: u32 = position(query_at(QUERIES - 1u) / GROUP);
+    let least: u32 = position(query_at(0u) / GROUP);
     let own_last: u32 = position(query_at(own_index()) / GROUP);
-    let table: u32 = sequence(0u) * TABLE;
-    let needed: vec2<u32> = vec2(window_start(position(query_at(0u) / GROUP)), last);
-    let start: u32 = needed.x / KEYS * KEYS;
-    var page: u32 = pages[table + start / PAGE];
-    var next_keys: Eights = fetch_tile(false, page, start, needed, 0u);
-    var next_values: Eights = fetch_tile(true, page, start, needed, group_id.z);
+    needed = vec2(window_start(least), position(query_at(QUERIES - 1u) / GROUP));
+    let start: Tile = tile_at(needed.x);
+    var next: Tile = tile_at(start.first + KEYS);
+    var later: Tile = tile_at(start.first + 2u * KEYS);
+    next_keys = fetch_tile(false, start, 0u);
+    next_values = fetch_tile(true, start, group_id.z);
     load_queries();
     for (var i: u32 = 0u; i < FRAGMENTS; i++) { clear_sums(i); }
+    for (var slice: u32 = 0u; slice < SLICES; slice++) {
+        pass_keys_on(slice, start, next);
+        score(slice);
+    }
 
-    for (var first: u32 = start; first <= last; first += KEYS) {
-        let next: u32 = min(first + KEYS, last / KEYS * KEYS);
-        let next_page: u32 = pages[table + next / PAGE];
-        for (var j: u32 = 0u; j < KEYS / SIDE; j++) { clear_sums(SCORES + j); }
+    for (var first: u32 = start.first; first <= needed.y; first += KEYS) {
+        workgroupBarrier();
+        store_tile(false, next_keys);
+        store_tile(true, next_values);
+        var scores: Scores = take_scores();
+        workgroupBarrier();
+        fetch_keys_after(0u, next, later);
+        next_values = fetch_tile(true, next, group_id.z);
+        if first + KEYS - 1u > least || first < window_start(needed.y) { scores = masked(scores, first, own_last); }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
-            workgroupBarrier();
-            store_tile(false, next_keys);
-            if slice == 0u { store_tile(true, next_values); }
-            workgroupBarrier();
-            if slice + 1u < SLICES {
-                next_keys = fetch_tile(false, page, first, needed, slice + 1u);
-            } else {
-                next_keys = fetch_tile(false, next_page, next, needed, 0u);
-                next_values = fetch_tile(true, next_page, next, needed, group_id.z);
-            }
-            for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-                if KEPT < SLICES && slice >= KEPT { load_query(SPARE, slice, i); }
-                for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-                    load_right_columns(0u, j * SIDE * STRIDE + i * SIDE / 4u, STRIDE);
-                    multiply_add(min(slice * FRAGMENTS + i, SPARE), 0u, SCORES + j);
-                }
-            }
+            if slice > 0u { pass_keys_on(slice, next, later); }
+            score(slice);
         }
-        var own_scores: Scores;
-        for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            let at: u32 = stage(SCORES + j);
-            for (var i: u32 = 0u; i < OWN_QUADS; i++) { own_scores[j * OWN_QUADS + i] = staging[at + i]; }
-        }
-        let factor: f32 = softmax(own_scores, first, own_last);
-        // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
-        if subgroupAny(factor != 1.0) {
-            for (var i: u32 = 0u; i < FRAGMENTS; i++) { rescale(i, factor); }
-        }
-        subgroupBarrier();
-        for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
-            load_left(SPARE, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
-            for (var i: u32 = 0u; i < FRAGMENTS; i++) {
-                load_right_rows(0u, (KEYS + j * SIDE) * STRIDE + i * SIDE / 4u, STRIDE);
-                multiply_add(SPARE, 0u, i);
-            }
-        }
-        page = next_page;
+        add_values(softmax(scores, first <= window_start(own_last)));
+        next = later;
+        later = tile_at(first + 3u * KEYS);
     }
     let factor: f32 = 1.0 / sum_lanes(weight, QUERY_LANES);
     for (var i: u32 = 0u; i < FRAGMENTS; i++) { finish_fragment(i, factor); }
+}
+
+// Asks for a tile's next slice of keys, or for the first of the tile after it.
+fn fetch_keys_after(slice: u32, tile: Tile, after: Tile) {
+    if slice + 1u < SLICES { next_keys = fetch_tile(false, tile, slice + 1u); } else { next_keys = fetch_tile(false, after, 0u); }
+}
+
+fn pass_keys_on(slice: u32, tile: Tile, after: Tile) {
+    workgroupBarrier();
+    store_tile(false, next_keys);
+    workgroupBarrier();
+    fetch_keys_after(slice, tile, after);
+}
+
+fn score(slice: u32) {
+    for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+        if KEPT < SLICES && slice >= KEPT { load_query(SPARE, slice, i); }
+        for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+            if slice == 0u && i == 0u { clear_sums(SCORES + j); }
+            load_right_columns(0u, j * SIDE * STRIDE + i * SIDE / 4u, STRIDE);
+            multiply_add(min(slice * FRAGMENTS + i, SPARE), 0u, SCORES + j);
+        }
+    }
+}
+
+fn take_scores() -> Scores {
+    var scores: Scores;
+    for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+        let at: u32 = stage(SCORES + j);
+        for (var i: u32 = 0u; i < OWN_QUADS; i++) { scores[j * OWN_QUADS + i] = staging[at + i] * SCALE; }
+    }
+    return scores;
+}
+
+fn add_values(factor: f32) {
+    // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
+    if subgroupAny(factor != 1.0) {
+        for (var i: u32 = 0u; i < FRAGMENTS; i++) { rescale(i, factor); }
+    }
+    subgroupBarrier();
+    for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
+        load_left(SPARE, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
+        for (var i: u32 = 0u; i < FRAGMENTS; i++) {
+            load_right_rows(0u, (KEYS + j * SIDE) * STRIDE + i * SIDE / 4u, STRIDE);
+            multiply_add(SPARE, 0u, i);
+        }
+    }
 }
 
 fn place_of_queries(slice: u32) -> u32 {
@@ -148,11 +189,11 @@ fn load_queries() {
     }
 }
 
-fn fetch_tile(of_values: bool, page: u32, first: u32, needed: vec2<u32>, slice: u32) -> Eights {
+fn fetch_tile(of_values: bool, tile: Tile, slice: u32) -> Eights {
     var eights: Eights;
     for (var i: u32 = 0u; i < LOADS; i++) {
         let item: u32 = min(i * THREADS + thread, KEYS * SLICE / 8u - 1u);
-        let cell: u32 = cell_at(page, clamp(first + item / (SLICE / 8u), needed.x, needed.y));
+        let cell: u32 = cell_at(tile.page, clamp(tile.first + item / (SLICE / 8u), needed.x, needed.y));
         let eight: u32 = (group_id.x * HEAD + slice * SLICE) / 8u + item % (SLICE / 8u);
         if is_coded(of_values) {
             eights[i] = vec4(fetch_codes(of_values, cell, eight), 0u);
@@ -184,20 +225,24 @@ fn own_quad(i: u32) -> u32 {
     return i / OWN_QUADS * (SIDE / 4u) + thread % QUERY_LANES * OWN_QUADS + i % OWN_QUADS;
 }
 
-// Leaves a tile's weights, and returns the factor for the sums so far.
-fn softmax(unscaled: Scores, first: u32, last: u32) -> f32 {
+fn masked(scores: Scores, first: u32, last: u32) -> Scores {
     let start: u32 = window_start(last);
-    var scores: Scores;
-    var tops: vec4<f32> = vec4(LOWEST);
+    var visible: Scores;
     for (var i: u32 = 0u; i < QUADS; i++) {
         // A position before the window wraps round to a large offset.
         let offsets: vec4<u32> = first + own_quad(i) * 4u - start + vec4(0u, 1u, 2u, 3u);
-        let visible: vec4<bool> = offsets <= vec4(last - start);
-        scores[i] = select(vec4(LOWEST), unscaled[i] * SCALE, visible);
-        tops = max(tops, scores[i]);
+        visible[i] = select(vec4(LOWEST), scores[i], offsets <= vec4(last - start));
     }
+    return visible;
+}
+
+// Leaves a tile's weights, and returns the factor for the sums so far. A query is `fresh` until the
+// end of the first tile that it sees.
+fn softmax(scores: Scores, fresh: bool) -> f32 {
+    var tops: vec4<f32> = scores[0];
+    for (var i: u32 = 1u; i < QUADS; i++) { tops = max(tops, scores[i]); }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), QUERY_LANES);
-    if first <= start { reference = max(top, UNSEEN); }
+    if fresh { reference = max(top, UNSEEN); }
     let behind: bool = top > reference + LAG;
     let factor: f32 = select(1.0, exp2(reference - top), behind);
     reference = select(reference, top, behind);

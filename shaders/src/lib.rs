@@ -25,6 +25,7 @@ pub use spirv::{compile, disassemble, lacks_glsl};
 pub use target::{HalfModes, Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::grid::Grid;
+use whipcrack_core::plan::Starts;
 
 /// One dispatch of a shader. Its only push constant is the step's row count.
 #[derive(Clone, Debug)]
@@ -39,6 +40,8 @@ pub struct Launch {
     pub subgroup: usize,
     /// What to bind in set zero, in order.
     pub bindings: Vec<Binding>,
+    /// Where the plan's buffers among them start.
+    pub starts: Starts,
     /// The workgroups to launch.
     pub grid: Grid,
     /// The bytes of [`Binding::Workspace`] that it uses.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::grid::Grid;
-use whipcrack_core::plan::{Plan, Step};
+use whipcrack_core::plan::{Plan, Starts, Step};
 
 use crate::{Binding, Launch, Matrices, Shape, Target, link};
 
@@ -25,7 +25,7 @@ pub(crate) struct Source<'p> {
     pub half_floats: bool,
     /// The most rows that the step can have.
     pub capacity: usize,
-    written: BTreeSet<BufferId>,
+    writable: BTreeSet<BufferId>,
     /// Numbered in order of first use, which makes the text the same from layer to layer.
     bindings: Vec<Binding>,
     /// Declarations by name. A binding may be seen as arrays of several types.
@@ -50,7 +50,7 @@ impl<'p> Source<'p> {
             plan,
             half_floats: target.half_floats,
             capacity: step.rows.len(plan.capacity),
-            written: step.kernel.writes(),
+            writable: step.kernel.writes(),
             bindings: Vec::new(),
             views: BTreeMap::new(),
             subgroup,
@@ -109,11 +109,17 @@ impl<'p> Source<'p> {
         }
     }
 
+    /// Keeps loads from these buffers on their side of each barrier. NVIDIA's compiler moves those
+    /// from read-only ones to where they are used, and so undoes a prefetch.
+    pub fn pin(&mut self, buffers: impl IntoIterator<Item = BufferId>) {
+        self.writable.extend(buffers);
+    }
+
     /// Declares a binding as an array of `element`, under the name that a skeleton uses.
     pub fn bind(&mut self, name: &str, binding: Binding, element: &str) {
         let number = self.number(binding);
         let access = match binding {
-            Binding::Buffer(id) if !self.written.contains(&id) => "read",
+            Binding::Buffer(id) if !self.writable.contains(&id) => "read",
             _ => "read_write",
         };
         let coherent = if binding == Binding::Workspace { "@coherent " } else { "" };
@@ -180,6 +186,7 @@ impl<'p> Source<'p> {
             glsl: self.glsl,
             subgroup: self.subgroup,
             bindings: self.bindings,
+            starts: Starts::default(),
             grid,
             workspace: 0,
             counters: 0,

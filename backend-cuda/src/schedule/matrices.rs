@@ -58,6 +58,8 @@ impl Job<'_> {
         tiles.sort_by_key(time);
         let [tokens, strips, depth, loaders] = self.step.choose(&tiles);
         let units = self.plan[product.input].width / UNIT;
+        let single = segments.iter().all(|segment| segment.operands.len() == 1);
+        let at_once = single && !floats && strips * depth <= loaders;
         let schedule = Schedule {
             skeleton: "wgmma",
             threads: (4 * tokens.div_ceil(64) + loaders) * WARP,
@@ -69,7 +71,8 @@ impl Job<'_> {
                 ("TOKENS", tokens),
                 ("STRIPS", strips),
                 ("LOADERS", loaders),
-                ("AHEAD", if floats { 1 } else { 3 }),
+                ("AHEAD", if floats { 1 } else { 3 - usize::from(at_once) }),
+                ("AT_ONCE", at_once.into()),
                 ("DEPTH", depth),
             ],
             segments: blocks(strips).collect(),

@@ -26,8 +26,8 @@ pub(crate) const HELD_SPAN: usize = 8 * MOST_THREADS;
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub signature: Signature,
-    /// The buffer in each of the signature's slots.
-    pub buffers: Vec<BufferId>,
+    /// The buffer in each of the signature's slots, and the bytes of it that are skipped.
+    pub buffers: Vec<(BufferId, usize)>,
     pub grid: Grid,
 }
 
@@ -133,7 +133,8 @@ impl Job<'_> {
             Kernel::ArgMax(argmax) => self.argmax(argmax),
             Kernel::Largest(largest) => self.largest(largest),
         };
-        let (mut kernel, buffers) = (self.step.kernel.clone(), RefCell::new(Vec::new()));
+        let (Step { mut kernel, .. }, starts) = self.step.rebased(self.plan);
+        let buffers = RefCell::new(Vec::new());
         kernel.rename(&|id| BufferId(place(&mut buffers.borrow_mut(), id)));
         let buffers: Vec<BufferId> = buffers.into_inner();
         let signature = Signature {
@@ -143,6 +144,7 @@ impl Job<'_> {
             one_row: self.capacity() == 1,
             schedule,
         };
+        let buffers = buffers.into_iter().map(|id| (id, starts.of(id))).collect();
         Launch { signature, buffers, grid }
     }
 

@@ -7,6 +7,7 @@
 mod contents;
 mod display;
 mod lanes;
+mod starts;
 mod step;
 mod verify;
 
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub use contents::Upload;
 pub use lanes::Lanes;
+pub use starts::Starts;
 pub use step::{
     ArgMax, Attention, Gather, Kernel, Largest, Operand, Product, RowLoop, Segment, Step, Store,
 };

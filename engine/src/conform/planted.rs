@@ -97,5 +97,5 @@ fn the_self_test_takes_the_next_path_and_remembers_why() {
     assert_eq!(chosen(&[wrong.clone(), wrong.clone(), path("plain", |_| ())]).unwrap(), "plain");
     let known = ["matrices", "plain"].map(|name| path(name, |_| panic!("a case ran again")));
     assert_eq!(chosen(&known).unwrap(), "plain");
-    assert!(chosen(&[wrong]).unwrap_err().contains("fails its self-test (product/33x256"));
+    assert!(chosen(&[wrong]).unwrap_err().contains("fails its self-test (product/17 columns"));
 }

@@ -8,7 +8,7 @@ use super::graphs::{BYTES, Batch, Bench, EXACT, HALVES};
 
 pub(super) fn cases() -> Vec<Case> {
     let batches = [Batch::decode(1), Batch::decode(3), Batch::prompt(33)];
-    let mut cases = Vec::new();
+    let mut cases = vec![Batch::prompt(33).case("product/33x256 by 256x17", BYTES, narrow)];
     for &format in formats::ALL {
         let name = |what: &str| format!("format/{} {what}", format.name);
         // A real width that is no multiple of 256, where the format allows one.
@@ -25,9 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
     }
     for batch in [Batch::decode(1), Batch::decode(11), Batch::prompt(150)] {
         cases.extend([
-            batch.case("product/33x256 by 256x17", BYTES, |b| {
-                b.output(b.input(&[256]).linear(b.weights(&Q4_K, &[17, 256])))
-            }),
+            batch.case("product/17 columns", BYTES, narrow),
             batch.case("product/sums past the range of halves", HALVES, |b| {
                 for format in [&F16, &Q8_0] {
                     b.output(b.filled(&[4096], |_| 20.0).linear(b.uniform(
@@ -60,6 +58,10 @@ pub(super) fn cases() -> Vec<Case> {
         }));
     }
     cases
+}
+
+fn narrow(b: &Bench) {
+    b.output(b.input(&[256]).linear(b.weights(&Q4_K, &[17, 256])));
 }
 
 fn projections(b: &Bench) {

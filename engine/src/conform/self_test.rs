@@ -14,7 +14,8 @@ use crate::{Error, Options, backends};
 pub(crate) const SELF_TEST: &str = "self-test";
 
 /// Between them, these reach the skeletons of both roles and the hooks around them.
-const CASES: [&str; 3] = ["product/33x256", "fusion/glu and residual", "attention/3 heads on 3"];
+const CASES: [&str; 3] =
+    ["product/17 columns", "fusion/glu and residual", "attention/3 heads on 3"];
 
 /// Opens the options' backend on the first of its kernel paths that passes.
 pub(crate) fn open_trusted(options: &Options) -> Result<Arc<dyn Backend>, Error> {

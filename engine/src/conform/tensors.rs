@@ -3,6 +3,7 @@
 use whipcrack_core::formats::{F16, Q4_K};
 
 use super::graphs::{BYTES, EXACT};
+use super::measures::relative_error;
 use super::tiny::random_tensor;
 use super::{Case, Deviation, Subject, noise};
 use crate::Error;
@@ -26,15 +27,11 @@ fn case(name: &str, limit: f64, pairs: impl Fn() -> Pairs + Send + Sync + 'stati
         let mut value = 0.0_f64;
         for [actual, expected] in &pairs {
             let form = |x: &Tensor| (x.shape().to_vec(), x.data_type() == DataType::Bool);
-            let (mut difference, mut size) = (0.0, f64::MIN_POSITIVE);
-            for (a, e) in
-                runtime.read::<f32>(actual)?.into_iter().zip(runtime.read::<f32>(expected)?)
-            {
-                difference += f64::from(a - e).powi(2);
-                size += f64::from(e).powi(2);
-            }
-            let wrong = difference.is_nan() || form(actual) != form(expected);
-            value = value.max(if wrong { f64::INFINITY } else { (difference / size).sqrt() });
+            let error = match form(actual) == form(expected) {
+                true => relative_error(&runtime.read(expected)?, &runtime.read(actual)?),
+                false => f64::INFINITY,
+            };
+            value = value.max(error);
         }
         Ok(Deviation { measure: "relative error", value, limit })
     })

@@ -25,8 +25,8 @@ impl Session {
         for step in &plan.steps {
             let Kernel::Attention(attention) = &step.kernel else { continue };
             let table = &plan[attention.pages];
-            let pages = self.read(name(table), (sequence.0 + 1) * self.blueprint.pages())?;
-            let pages = &pages[sequence.0 * self.blueprint.pages()..];
+            let pages = self.read(name(table), (sequence.slot + 1) * self.blueprint.pages())?;
+            let pages = &pages[sequence.slot * self.blueprint.pages()..];
             let cells = positions.clone().map(|at| pages[at / PAGE] as usize * PAGE + at % PAGE);
             for cache in [&plan[attention.keys], &plan[attention.values]] {
                 if caches.iter().any(|(shared, _)| shared == name(cache)) {

@@ -77,9 +77,13 @@ impl Session {
         let (claim, vocabulary) = (self.sequences.claim(sequence)?, self.blueprint.vocabulary);
         claim.sampling = sampling.checked(vocabulary)?;
         let biased = !claim.sampling.logit_bias.is_empty();
-        if std::mem::replace(&mut self.biased[sequence.0], biased) || biased {
+        if std::mem::replace(&mut self.biased[sequence.slot], biased) || biased {
             let biases = claim.sampling.biases(vocabulary);
-            self.executor.write(BIASES, sequence.0 * vocabulary, bytemuck::cast_slice(&biases))?;
+            self.executor.write(
+                BIASES,
+                sequence.slot * vocabulary,
+                bytemuck::cast_slice(&biases),
+            )?;
         }
         Ok(())
     }
@@ -137,7 +141,7 @@ impl Session {
         self.check(&tokens)?;
         let mut places: Vec<Place> = Vec::new();
         for &(sequence, _) in batch {
-            if places.iter().any(|(earlier, _)| earlier.0 == sequence.0) {
+            if places.iter().any(|(earlier, _)| earlier.slot == sequence.slot) {
                 return Err(Error::Invalid("a sequence can be in a batch only once".into()));
             }
             places.push((sequence, self.sequences.claim(sequence)?.next(1)?));

@@ -149,7 +149,7 @@ impl Session {
 
     fn write_rows(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
         let (sequences, positions): (Vec<u32>, Vec<u32>) =
-            places.iter().map(|&(sequence, at)| (sequence.0 as u32, at as u32)).unzip();
+            places.iter().map(|&(sequence, at)| (sequence.slot as u32, at as u32)).unzip();
         self.executor.write(state::TOKENS, 0, tokens)?;
         self.executor.write(state::POSITIONS, 0, &positions)?;
         self.executor.write(state::SEQUENCES, 0, &sequences)?;
@@ -171,7 +171,7 @@ impl Session {
         pages: &[u32],
     ) -> Result<(), Error> {
         if !pages.is_empty() {
-            self.executor.write(table, sequence.0 * self.blueprint.pages() + first, pages)?;
+            self.executor.write(table, sequence.slot * self.blueprint.pages() + first, pages)?;
         }
         Ok(())
     }
@@ -182,7 +182,7 @@ impl Session {
         for &(row, (sequence, _)) in &sampled {
             words.extend(device::settings(
                 row,
-                sequence.0,
+                sequence.slot,
                 &self.sequences.claim(sequence)?.sampling,
             ));
         }
@@ -202,7 +202,7 @@ impl Session {
         let mut write = |token: usize, counts: &[f32]| {
             self.executor.write(
                 device::TALLIES,
-                sequence.0 * vocabulary + token,
+                sequence.slot * vocabulary + token,
                 cast_slice(counts),
             )
         };

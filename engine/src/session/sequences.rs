@@ -1,5 +1,7 @@
 //! The sequences of a session, and how they divide the KV cache.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use whipcrack_core::graph::PAGE;
 
 use super::Blueprint;
@@ -10,9 +12,14 @@ use crate::Error;
 
 /// A claim on a part of one session's KV cache, until it is [released](crate::Session::release).
 #[derive(Debug)]
-pub struct Sequence(pub(super) usize);
+pub struct Sequence {
+    session: usize,
+    pub(super) slot: usize,
+}
 
 pub(super) struct Sequences {
+    /// No other session of the process has this number.
+    session: usize,
     slots: Vec<Option<Claim>>,
     shelf: Shelf,
     global: Pool,
@@ -23,7 +30,9 @@ pub(super) struct Sequences {
 
 impl Sequences {
     pub fn new(blueprint: &Blueprint) -> Self {
+        static SESSIONS: AtomicUsize = AtomicUsize::new(0);
         Self {
+            session: SESSIONS.fetch_add(1, Ordering::Relaxed),
             slots: (0..blueprint.sequences).map(|_| None).collect(),
             shelf: Shelf::default(),
             global: Pool::new(blueprint.pages()),
@@ -54,8 +63,9 @@ impl Sequences {
             self.shelf.give_up(unfilled);
         }
         self.slots[slot] = Some(claim);
-        self.reserve(&Sequence(slot), limit)?;
-        Ok(Sequence(slot))
+        let sequence = Sequence { session: self.session, slot };
+        self.reserve(&sequence, limit)?;
+        Ok(sequence)
     }
 
     /// Gives a sequence room for `limit` tokens, unless the live ones hold too many of the pages.
@@ -72,7 +82,7 @@ impl Sequences {
     }
 
     pub fn release(&mut self, sequence: Sequence) -> Option<Claim> {
-        self.slots.get_mut(sequence.0).and_then(Option::take)
+        self.slot(&sequence).and_then(Option::take)
     }
 
     /// Ends a sequence, and keeps its prompt until the pages are needed.
@@ -81,16 +91,20 @@ impl Sequences {
     }
 
     pub fn claim(&mut self, sequence: &Sequence) -> Result<&mut Claim, Error> {
-        let claim = self.slots.get_mut(sequence.0).and_then(Option::as_mut);
+        let claim = self.slot(sequence).and_then(Option::as_mut);
         claim.ok_or_else(|| Error::Invalid("the sequence belongs to another session".into()))
     }
 
     /// See [`Window::extend`](super::pages::Window::extend). A model without sliding layers gets
     /// no new pages.
     pub fn slide(&mut self, sequence: &Sequence, end: usize) -> (usize, Vec<u32>) {
-        let window = self.slots[sequence.0].as_mut().and_then(|claim| claim.window.as_mut());
+        let window = self.slots[sequence.slot].as_mut().and_then(|claim| claim.window.as_mut());
         let take = || self.shelf.take(&mut self.sliding);
         window.map(|window| window.extend(end, take)).unwrap_or_default()
+    }
+
+    fn slot(&mut self, sequence: &Sequence) -> Option<&mut Option<Claim>> {
+        self.slots.get_mut(sequence.slot).filter(|_| sequence.session == self.session)
     }
 
     /// How many pages are neither a live sequence's nor among these.

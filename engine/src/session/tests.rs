@@ -213,3 +213,15 @@ fn keys_that_contradict_the_model_are_named() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn a_sequence_of_another_session_is_refused() {
+    let [mut first, mut second] = [(); 2].map(|()| session("llama", &Options::default()));
+    let [foreign, own] = [&mut first, &mut second].map(|it| it.admit(8, Sampling::GREEDY).unwrap());
+    let refusals = [second.prefill(&foreign, &[5]).err(), second.decode(&[(&foreign, 5)]).err()];
+    for refusal in refusals {
+        assert_eq!(refusal.unwrap().to_string(), "the sequence belongs to another session");
+    }
+    second.release(foreign);
+    second.prefill(&own, &[5]).unwrap();
+}

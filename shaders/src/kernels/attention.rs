@@ -67,14 +67,13 @@ impl Job<'_> {
         let whole_group = heads.group * query_bytes(self.wide()) <= self.target.shared_bytes;
         let run_lanes = self.target.subgroups.streams.min(if slice <= 64 { 16 } else { 32 });
         let threads = if whole_group { self.wide() } else { THREADS }.min(split / 4 * run_lanes);
-        let queries = largest_part(
-            heads.group,
-            1,
-            (self.target.shared_bytes / query_bytes(threads)).min(8).min(threads / 32),
-        );
-        let tasks = heads.width() / slice / queries;
         let all = (heads.pages * PAGE).div_ceil(split);
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(split) + 1));
+        // Queries share what they read, unless each can have a processor of its own at any depth.
+        let apart = self.capacity() * splits * heads.width() / slice <= self.target.processors;
+        let most = (self.target.shared_bytes / query_bytes(threads)).min(8).min(threads / 32);
+        let queries = if apart { 1 } else { largest_part(heads.group, 1, most) };
+        let tasks = heads.width() / slice / queries;
         let groups = self.step.choose(&[4, 2, 8, 1]) * self.target.processors;
         let lanes = (groups / tasks / self.capacity()).clamp(1, splits);
 
@@ -123,10 +122,16 @@ impl Job<'_> {
         let kept = (matrices.operands * side / slice).min(slices);
         let fits = |subgroups: &usize| {
             let (line, queries) = (2 * slice + 16, subgroups * side);
-            let each = (slices - kept) * line + (2 * FLASH_KEYS + 16) + (4 * side + 16);
-            2 * FLASH_KEYS * line + queries * each <= self.target.shared_bytes
+            let tiles = 2 * FLASH_KEYS * line + queries * (2 * FLASH_KEYS + 16);
+            let each = (slices - kept) * line + (4 * side + 16);
+            tiles.max(queries * line) + queries * each <= self.target.shared_bytes
         };
-        let (subgroups, kept) = [4, 2, 1].into_iter().find(fits).map_or((4, slices), |n| (n, kept));
+        // Twice the subgroups halve the tiles that each must bring in, if they leave no processor idle.
+        let large = (self.capacity() * heads.group).div_ceil(8 * side) * heads.kv_heads * slices;
+        let busy = 10 * large >= 9 * self.target.processors;
+        let wanted = self.step.choose(if busy { &[8, 4] } else { &[4, 8] }).min(THREADS / lanes);
+        let mut sizes = [8, 4, 2, 1].into_iter().filter(|&subgroups| subgroups <= wanted);
+        let (subgroups, kept) = sizes.find(fits).map_or((4, slices), |n| (n, kept));
         let source = self.source_with(subgroups * lanes, lanes);
         let mut source = with_cache(source, attention, heads, ["vec4<u32>"; 2]);
         source.fragments(matrices);

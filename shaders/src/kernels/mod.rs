@@ -19,15 +19,17 @@ const THREADS: usize = 256;
 
 /// The launches that make up a step, in order. Each must wait for the one before it.
 pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
+    let (step, starts) = &step.rebased(plan);
     let job = Job { plan, step, target };
-    match &step.kernel {
+    let launches = match &step.kernel {
         Kernel::Rows(rows) => vec![job.rows(rows)],
         Kernel::Product(product) => vec![job.product(product)],
         Kernel::Gather(gather) => vec![job.gather(gather)],
         Kernel::Attention(attention) => vec![job.attention(attention)],
         Kernel::ArgMax(argmax) => vec![job.argmax(argmax, false), job.argmax(argmax, true)],
         Kernel::Largest(largest) => vec![job.largest(largest, false), job.largest(largest, true)],
-    }
+    };
+    launches.into_iter().map(|launch| Launch { starts: starts.clone(), ..launch }).collect()
 }
 
 struct Job<'p> {

@@ -122,6 +122,7 @@ impl Job<'_> {
             self.step.choose(&self.tiles_for(lines(product), units, side, footprint));
         let (tokens, lines) = (down * side, across * side);
         let mut source = self.source_with(subgroups[0] * subgroups[1] * lanes, lanes);
+        source.pin(self.step.kernel.operands());
         let parts = Parts::of(product, &mut source);
         source.constants(&[
             ("TOKENS", tokens),

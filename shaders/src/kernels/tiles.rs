@@ -1,6 +1,8 @@
 //! The tiles of products on cooperative matrices.
 
-use super::{Job, largest_part};
+use whipcrack_core::grid::largest_part;
+
+use super::Job;
 
 /// A workgroup's share of a product, in fragments, and how its subgroups are arranged over it.
 #[derive(Clone, Copy)]

@@ -1,9 +1,15 @@
 //! The `whip` program, devices and model files.
 
+pub mod browser;
+pub mod process;
+pub mod server;
+
 use std::io::Write;
 use std::process::Command;
 
 use tempfile::NamedTempFile;
+use whipcrack_core::gguf::{self, Gguf, Metadata};
+use whipcrack_core::tensor::Tensor;
 use whipcrack_engine::conform::tiny_model;
 use whipcrack_engine::{Device, devices};
 
@@ -26,6 +32,22 @@ pub const VOCABULARY: usize = 300;
 
 pub fn tiny_file(architecture: &str) -> NamedTempFile {
     file_of(tiny_model(architecture, VOCABULARY))
+}
+
+pub fn gguf_file(metadata: &Metadata, tensors: &[Tensor]) -> NamedTempFile {
+    let mut bytes = Vec::new();
+    gguf::write(&mut bytes, metadata, tensors).unwrap();
+    file_of(bytes)
+}
+
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:\
+    {% if enable_thinking %}<think>{% endif %}";
+
+/// A tiny model with a template. Each byte of a prompt is a token, and four more come first.
+pub fn chat_file() -> NamedTempFile {
+    let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
+    model.metadata.insert("tokenizer.chat_template", TEMPLATE);
+    gguf_file(&model.metadata, model.tensors())
 }
 
 /// `whip` with these words as its first arguments.

@@ -2,19 +2,16 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, ChildStderr, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{ChildStderr, Stdio};
 
 use serde_json::Value;
 use ureq::http::{Request, Response};
 
-use crate::support::{Run, whip};
+use super::process::{self, PATIENCE, Process};
+use super::{chat_file, whip};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
-
-/// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Server {
     /// The host and the port.
@@ -25,19 +22,10 @@ pub struct Server {
     _stderr: BufReader<ChildStderr>,
 }
 
-/// A child that does not outlive its test.
-pub struct Process(pub Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = (self.0.kill(), self.0.wait());
-    }
-}
-
 impl Server {
-    /// Serves the [tiny chat model](crate::chat::model) on one thread of the CPU.
+    /// Serves the [tiny chat model](chat_file) on one thread of the CPU.
     pub fn tiny(flags: &str) -> Self {
-        let model = crate::chat::model();
+        let model = chat_file();
         Self::start(&format!("--backend cpu -t 1 {flags} -m {}", model.path().display()))
     }
 
@@ -111,16 +99,13 @@ impl Server {
     }
 
     /// Its resident memory, in KiB.
-    pub fn memory(&self) -> u64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        line.trim_end_matches("kB").trim().parse().unwrap()
+    pub fn memory(&self) -> usize {
+        process::memory(&self.process.0, "VmRSS")
     }
 
     /// Sends it SIGTERM, and returns its exit status.
     pub fn terminate(mut self) -> Option<i32> {
-        Command::new("sh").args(["-c", &format!("kill -TERM {}", self.process.0.id())]).succeed();
+        process::signal(&self.process.0, "TERM");
         self.process.0.wait().unwrap().code()
     }
 }
@@ -138,13 +123,4 @@ pub fn rest_of(mut connection: TcpStream) -> String {
     let mut text = String::new();
     connection.read_to_string(&mut text).unwrap();
     text
-}
-
-#[track_caller]
-pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never happened");
-        std::thread::sleep(Duration::from_millis(10));
-    }
 }
