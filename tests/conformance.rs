@@ -120,8 +120,8 @@ fn layer_is_silent() -> Outcome {
     Layer::find().ok_or(Skipped("there is no Vulkan validation layer".into()))?;
     for run in runs {
         let count = |text| run.stdout.matches(text).count() + run.stderr.matches(text).count();
-        assert!(count(GREETING) > 0, "the layer did not load:\n{}", remarks(run));
-        assert_eq!(count("MessageID"), count(GREETING), "{}", remarks(run));
+        assert_eq!(count(GREETING), 1, "a process has one instance:\n{}", remarks(run));
+        assert_eq!(count("MessageID"), 1, "{}", remarks(run));
     }
     Ok(())
 }

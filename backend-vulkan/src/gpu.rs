@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use ash::khr::pipeline_executable_properties as explanations;
 use ash::vk;
@@ -20,36 +20,28 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub fn new() -> Result<Self, Error> {
-        let missing = |what: &str| {
+    /// The process's only instance, which is never destroyed. The loader unloads a driver with its
+    /// last instance, and NVIDIA's no longer starts once that has happened many times.
+    pub fn get() -> Result<&'static Self, Error> {
+        static ONLY: LazyLock<Result<Instance, String>> = LazyLock::new(Instance::start);
+        ONLY.as_ref().map_err(|why| {
             Error::Unavailable(format!(
-                "{what}; install your GPU's Vulkan driver, or use --backend cpu"
+                "{why}; install your GPU's Vulkan driver, or use --backend cpu"
             ))
-        };
+        })
+    }
+
+    fn start() -> Result<Self, String> {
         // SAFETY: this loads the system's Vulkan loader, which is trusted as any system library is.
-        let entry =
-            unsafe { ash::Entry::load() }.map_err(|_| missing("there is no Vulkan loader"))?;
+        let entry = unsafe { ash::Entry::load() }.map_err(|_| "there is no Vulkan loader")?;
         let application = vk::ApplicationInfo::default()
             .engine_name(c"Whipcrack")
             .api_version(vk::API_VERSION_1_3);
+        let info = vk::InstanceCreateInfo::default().application_info(&application);
         // SAFETY: the description outlives the call.
-        let raw = unsafe {
-            entry.create_instance(
-                &vk::InstanceCreateInfo::default().application_info(&application),
-                None,
-            )
-        };
-        Ok(Self {
-            raw: raw.map_err(|status| missing(&format!("Vulkan does not start ({status:?})")))?,
-            entry,
-        })
-    }
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        // SAFETY: a device keeps its instance until after its own end.
-        unsafe { self.raw.destroy_instance(None) };
+        let raw = unsafe { entry.create_instance(&info, None) }
+            .map_err(|status| format!("Vulkan does not start ({status:?})"))?;
+        Ok(Self { entry, raw })
     }
 }
 
@@ -64,17 +56,11 @@ pub(crate) struct Gpu {
     /// Before the device counts as lost. A real loss takes them all.
     submissions_left: AtomicUsize,
     allocator: ManuallyDrop<Mutex<Allocator>>,
-    pub instance: Instance,
 }
 
 impl Gpu {
-    pub fn open(
-        instance: Instance,
-        adapter: Adapter,
-        target: Target,
-        options: &Options,
-    ) -> Result<Arc<Self>, Error> {
-        let matrices = target.matrices.is_some();
+    pub fn open(adapter: Adapter, target: Target, options: &Options) -> Result<Arc<Self>, Error> {
+        let (instance, matrices) = (adapter.instance, target.matrices.is_some());
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default()
             .storage_buffer16_bit_access(target.half_floats)
             .uniform_and_storage_buffer16_bit_access(target.half_floats);
@@ -130,7 +116,6 @@ impl Gpu {
             target,
             queue,
             allocator,
-            instance,
         }))
     }
 

@@ -22,7 +22,7 @@ mod transfer;
 use std::sync::Arc;
 
 use ash::vk;
-use gpu::{Gpu, Instance};
+use gpu::Gpu;
 pub use paths::SWITCHES;
 use probe::Adapter;
 use profiles::PROFILES;
@@ -54,8 +54,8 @@ impl Options {
 
 /// The devices that can run plans. Those that cannot are logged, with the reason.
 pub fn devices() -> Vec<Device> {
-    let adapters = Instance::new().and_then(|instance| Adapter::all(&instance));
-    let adapters = adapters.inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
+    let adapters =
+        Adapter::all().inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
     let usable = |(index, adapter): (usize, Result<Adapter, Error>)| {
         let device = adapter.and_then(|Adapter { facts, .. }| {
             Ok(paths::describe(index, &facts, &paths::choose(&facts, &Options::default())?))
@@ -82,15 +82,14 @@ pub struct Vulkan {
 impl Vulkan {
     /// Opens the device with this [`Device::index`].
     pub fn open(index: usize, options: &Options) -> Result<Self, Error> {
-        let instance = Instance::new()?;
         let missing = || {
             Error::Unavailable(format!(
                 "there is no Vulkan device {index}; `whip devices` lists them"
             ))
         };
-        let adapter = Adapter::all(&instance)?.into_iter().nth(index).ok_or_else(missing)??;
+        let adapter = Adapter::all()?.into_iter().nth(index).ok_or_else(missing)??;
         let backend = Self::with(index, &adapter.facts, options)?;
-        let gpu = Gpu::open(instance, adapter, backend.target.clone(), options)?;
+        let gpu = Gpu::open(adapter, backend.target.clone(), options)?;
         Ok(Self { gpu: Some(gpu), ..backend })
     }
 
@@ -123,21 +122,20 @@ impl Vulkan {
         if let Some(gpu) = &self.gpu {
             return Ok(gpu.clone());
         }
-        let (instance, wanted) = (Instance::new()?, &self.target);
+        let wanted = &self.target;
         let is_alike = |adapter: &Adapter| {
             let shape =
                 |t: &Target| (t.subgroups, t.threads, t.shared_bytes, t.half_floats, t.matrices);
             paths::choose(&adapter.facts, &self.options)
                 .is_ok_and(|own| shape(&own) == shape(wanted))
         };
-        let adapter =
-            Adapter::all(&instance)?.into_iter().flatten().find(is_alike).ok_or_else(|| {
-                Error::Unavailable(format!(
-                    "that takes the driver of a device like {}",
-                    self.device.name
-                ))
-            })?;
-        Gpu::open(instance, adapter, wanted.clone(), &self.options)
+        let adapter = Adapter::all()?.into_iter().flatten().find(is_alike).ok_or_else(|| {
+            Error::Unavailable(format!(
+                "that takes the driver of a device like {}",
+                self.device.name
+            ))
+        })?;
+        Gpu::open(adapter, wanted.clone(), &self.options)
     }
 }
 
@@ -157,7 +155,7 @@ impl Backend for Vulkan {
     }
 
     fn memory_in_use(&self) -> Option<usize> {
-        self.gpu.as_ref().and_then(|gpu| gpu.adapter.memory_in_use(&gpu.instance))
+        self.gpu.as_ref().and_then(|gpu| gpu.adapter.memory_in_use())
     }
 
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {

@@ -14,6 +14,7 @@ type Budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>;
 
 /// A physical device with what every kernel path needs.
 pub(crate) struct Adapter {
+    pub instance: &'static Instance,
     pub handle: vk::PhysicalDevice,
     pub facts: Facts,
     pub queue_family: u32,
@@ -25,20 +26,21 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     /// Every physical device, or why it is of no use.
-    pub fn all(instance: &Instance) -> Result<Vec<Result<Self, Error>>, Error> {
+    pub fn all() -> Result<Vec<Result<Self, Error>>, Error> {
+        let instance = Instance::get()?;
         // SAFETY: the instance is alive.
         let handles = unsafe { instance.raw.enumerate_physical_devices() }.checked()?;
         Ok(handles.into_iter().map(|handle| Probe::new(instance, handle)?.adapter()).collect())
     }
 
     /// Its facts, with what its heaps have left by now.
-    pub fn current_facts(&self, instance: &Instance) -> Result<Facts, Error> {
-        Ok(Facts { heaps: Probe::new(instance, self.handle)?.heaps(), ..self.facts.clone() })
+    pub fn current_facts(&self) -> Result<Facts, Error> {
+        Ok(Facts { heaps: Probe::new(self.instance, self.handle)?.heaps(), ..self.facts.clone() })
     }
 
     /// What this process holds of the device's own heaps, if the driver keeps count.
-    pub fn memory_in_use(&self, instance: &Instance) -> Option<usize> {
-        let (memory, budgets) = Probe::new(instance, self.handle).ok()?.memory();
+    pub fn memory_in_use(&self) -> Option<usize> {
+        let (memory, budgets) = Probe::new(self.instance, self.handle).ok()?.memory();
         let heaps = memory.memory_heaps_as_slice().iter().zip(budgets?.heap_usage);
         let own = heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
         Some(own.map(|(_, used)| used as usize).sum())
@@ -46,14 +48,14 @@ impl Adapter {
 }
 
 /// A physical device of a live instance, which makes every query below safe.
-struct Probe<'a> {
-    instance: &'a Instance,
+struct Probe {
+    instance: &'static Instance,
     handle: vk::PhysicalDevice,
     extensions: Vec<vk::ExtensionProperties>,
 }
 
-impl<'a> Probe<'a> {
-    fn new(instance: &'a Instance, handle: vk::PhysicalDevice) -> Result<Self, Error> {
+impl Probe {
+    fn new(instance: &'static Instance, handle: vk::PhysicalDevice) -> Result<Self, Error> {
         // SAFETY: the device is the instance's.
         let extensions = unsafe { instance.raw.enumerate_device_extension_properties(handle) };
         Ok(Self { instance, handle, extensions: extensions.checked()? })
@@ -130,6 +132,7 @@ impl<'a> Probe<'a> {
             name,
         };
         Ok(Adapter {
+            instance: self.instance,
             handle: self.handle,
             facts,
             queue_family,

@@ -231,8 +231,7 @@ fn allocate(
     // The largest go first, so that the smallest fill what each heap has left.
     let mut by_size = Vec::from_iter(&wanted);
     by_size.sort_by_key(|(_, (bytes, _))| Reverse(*bytes));
-    let (mut memory, mut heaps) =
-        (BTreeMap::new(), Heaps::of(&gpu.adapter.current_facts(&gpu.instance)?));
+    let (mut memory, mut heaps) = (BTreeMap::new(), Heaps::of(&gpu.adapter.current_facts()?));
     for (allocation, &(bytes, _)) in by_size {
         memory.insert(allocation.clone(), Buffer::on_device(gpu, bytes, &mut heaps)?);
     }
