@@ -199,6 +199,10 @@ fn bad_requests() {
         assert_one_error(&on_tiny(&mut whip(&format!("run --backend cpu -p hi {flags}"))), cause);
     }
     assert_one_error(&whip("conform --backend cpu no-such-case").finish(), "no case");
+    if cfg!(feature = "cuda") {
+        let no_card = whip("conform --cuda-arch sm_86").env("CUDA_VISIBLE_DEVICES", "").finish();
+        assert_one_error(&no_card, "try --backend vulkan");
+    }
 }
 
 fn bad_usage() {

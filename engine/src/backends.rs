@@ -171,6 +171,10 @@ pub(crate) fn paths(
 
 fn add_paths(options: &Options, mut add: impl FnMut(Arc<dyn Backend>)) -> Result<(), Error> {
     let first = open(options)?;
+    if first.device().uuid.is_none() {
+        // A GPU that is only planned for says why it cannot run: once, and not in every case.
+        first.load(&[], &|_| {})?;
+    }
     let gpus = match options.backend {
         BackendChoice::Auto if options.device.is_none() => gpus(None),
         _ => Vec::from_iter(first.device().uuid.map(|_| first.device().clone())),
