@@ -69,6 +69,9 @@ struct Strips {
     Frame *frame;
     // If they are routed, the rows are those of this tile alone.
     u32 rows, segment, block, expert = 0;
+    // If the warp has branched on the one operand that it loads, it needs registers only for that.
+    static constexpr u32 EITHER = 2;
+    u32 loaded_operand = EITHER;
 
     static DEVICE u32 *pairs() { return (u32 *)(shared_memory + STAGES_BYTES); }
 
@@ -105,7 +108,7 @@ struct Strips {
             const u32 item = i * LOADERS + loader(), strip = item % STRIPS, unit = item / STRIPS;
             if (STRIPS * DEPTH % LOADERS != 0 && unit >= DEPTH) continue;
             // Hooks want a constant for the matrix.
-            if (paired() && strip % 2) {
+            if (paired() && (loaded_operand == EITHER ? strip % 2 : loaded_operand)) {
                 visit(i, matrix(1), strip, unit);
             } else {
                 visit(i, matrix(0), strip, unit);

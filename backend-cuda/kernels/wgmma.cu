@@ -164,7 +164,9 @@ SKELETON void wgmma(Frame *frame, u32 rows, const u8 *input, u32 segment, u32 bl
     // By way of a shuffle, the assembler can see that a whole warp takes one side.
     if (shuffle(warp(), 0) < consumer_warps()) {
         consume(strips);
+    } else if (strips.paired() && shuffle(loader(), 0) % 2) {
+        strips.loaded_operand = 1, produce(strips, input);
     } else {
-        produce(strips, input);
+        strips.loaded_operand = 0, produce(strips, input);
     }
 }

@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -257,6 +258,11 @@ impl Staging {
         Ok(Self { event: Event::new(context)?, pinned: Pinned::new(context, bytes)? })
     }
 
+    fn start_of(&self, part: &Range<usize>) -> *mut c_void {
+        assert!(part.end <= self.pinned.bytes);
+        self.pinned.memory.raw.wrapping_byte_add(part.start)
+    }
+
     /// Waits for the last copy, and gives the contents.
     pub fn wait(&mut self) -> Result<&mut [u8], Error> {
         // SAFETY: once its last copy has ended, only this borrow can reach the memory.
@@ -352,26 +358,34 @@ impl Stream {
         self.finish()
     }
 
-    /// Starts a copy of the first bytes of `from`.
-    pub fn upload(&self, to: Address, from: &mut Staging, bytes: usize) -> Result<(), Error> {
-        assert!(bytes <= from.pinned.bytes);
-        // SAFETY: the staging memory has those bytes, and waits for the event before any other use.
-        unsafe {
-            call!(cuMemcpyHtoDAsync_v2(to, from.pinned.memory.raw, bytes, self.0.get()?))?;
-            call!(cuEventRecord(from.event.0.raw, self.0.raw))
+    /// Starts copies of some of the bytes of `from`, each to its address.
+    pub fn upload(
+        &self,
+        from: &mut Staging,
+        parts: impl IntoIterator<Item = (Range<usize>, Address)>,
+    ) -> Result<(), Error> {
+        let stream = self.0.get()?;
+        for (part, to) in parts {
+            // SAFETY: the staging memory has those bytes, and waits for the event before any other use.
+            unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.start_of(&part), part.len(), stream)) }?;
         }
+        // SAFETY: both are live.
+        unsafe { call!(cuEventRecord(from.event.0.raw, stream)) }
     }
 
-    /// Starts a copy into the first bytes of `to`, which then waits for all work so far.
-    pub fn download(&self, from: Address, to: &mut Staging, bytes: usize) -> Result<(), Error> {
-        assert!(bytes <= to.pinned.bytes);
-        // SAFETY: as for an upload.
-        unsafe {
-            if bytes > 0 {
-                call!(cuMemcpyDtoHAsync_v2(to.pinned.memory.raw, from, bytes, self.0.get()?))?;
-            }
-            call!(cuEventRecord(to.event.0.raw, self.0.get()?))
+    /// Starts copies into some of the bytes of `to`, which then waits for all work so far.
+    pub fn download(
+        &self,
+        to: &mut Staging,
+        parts: impl IntoIterator<Item = (Range<usize>, Address)>,
+    ) -> Result<(), Error> {
+        let stream = self.0.get()?;
+        for (part, from) in parts.into_iter().filter(|(part, _)| !part.is_empty()) {
+            // SAFETY: as for an upload.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(to.start_of(&part), from, part.len(), stream)) }?;
         }
+        // SAFETY: both are live.
+        unsafe { call!(cuEventRecord(to.event.0.raw, stream)) }
     }
 
     /// Launches a kernel. If it `overlaps`, it may start before the one before it has ended.

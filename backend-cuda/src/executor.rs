@@ -2,12 +2,14 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use whipcrack_core::backend::{Error, Executor, IN_FLIGHT};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::{Allocation, Role};
+use whipcrack_core::transfer::{self, Bus, Region, STAGING_BYTES, Span};
 
 use crate::driver::{Address, Context, Graph, Memory, Staging, Stream};
 use crate::program::Program;
@@ -23,6 +25,8 @@ pub(crate) struct Runner {
     results: VecDeque<Staging>,
     /// The bytes of results that each run not yet waited for will bring, oldest first.
     in_flight: VecDeque<usize>,
+    /// For bulk copies, from the first on.
+    stagings: Vec<Staging>,
     program: Program,
     context: Arc<Context>,
 }
@@ -40,6 +44,7 @@ impl Runner {
                 .map(|_| Staging::new(context, bytes))
                 .collect::<Result<_, _>>()?,
             in_flight: VecDeque::new(),
+            stagings: Vec::new(),
             program,
             context: context.clone(),
         })
@@ -50,6 +55,34 @@ impl Runner {
         let &(address, bytes) = self.program.memory.places.get(&Allocation::State(name.into()))?;
         assert!(offset + words <= bytes.div_ceil(4), "{name} is not that long");
         Some(address + 4 * offset as Address)
+    }
+
+    fn parts(&self, regions: &[Region]) -> Result<Vec<(Range<usize>, Address)>, Error> {
+        let part = |&Region { state, offset, staged_at, bytes }: &Region| {
+            let address = self.state(state, offset / 4, bytes / 4);
+            Ok((staged_at..staged_at + bytes, address.ok_or(Error::UnknownState(state.into()))?))
+        };
+        regions.iter().map(part).collect()
+    }
+}
+
+impl Bus for Runner {
+    fn staged(&mut self, half: usize) -> Result<&mut [u8], Error> {
+        while self.stagings.len() <= half {
+            self.stagings.push(Staging::new(&self.context, STAGING_BYTES)?);
+        }
+        self.stagings[half].wait()
+    }
+
+    fn upload(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        let parts = self.parts(regions)?;
+        self.stream.upload(&mut self.stagings[half], parts)
+    }
+
+    fn download(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        let parts = self.parts(regions)?;
+        self.staged(half)?;
+        self.stream.download(&mut self.stagings[half], parts)
     }
 }
 
@@ -66,6 +99,14 @@ impl Executor for Runner {
             return Ok(());
         }
         self.stream.read(from, bytemuck::cast_slice_mut(words))
+    }
+
+    fn write_all(&mut self, spans: Vec<Span<&[u32]>>) -> Result<(), Error> {
+        transfer::write(self, spans)
+    }
+
+    fn read_all(&mut self, spans: Vec<Span<&mut [u32]>>) -> Result<(), Error> {
+        transfer::read(self, spans)
     }
 
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
@@ -85,7 +126,7 @@ impl Executor for Runner {
             .result
             .map(|id| (program.memory.places[&plan[id].allocation()].0, plan[id].bytes(counts)));
         let (address, bytes) = result.unwrap_or_default();
-        stream.download(address, &mut self.results[0], bytes)?;
+        stream.download(&mut self.results[0], [(0..bytes, address)])?;
         self.in_flight.push_back(bytes);
         self.results.rotate_left(1);
         Ok(())

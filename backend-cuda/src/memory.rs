@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::plan::{self, Allocation, Home, Plan};
+use whipcrack_core::transfer::STAGING_BYTES;
 
 use crate::driver::{Address, Context, Memory, Pinned, Staging, Stream};
 
-const STAGING_BYTES: usize = 16 << 20;
 /// The alignment of constants, which share one allocation.
 const ALIGNMENT: usize = 256;
 
@@ -65,7 +65,7 @@ pub(crate) fn allocate(
             home.contents(STAGING_BYTES, &mut |offset, len, fill| {
                 stagings.swap(0, 1);
                 fill(&mut stagings[0].wait()?[..len]);
-                stream.upload(start + offset as Address, &mut stagings[0], len)
+                stream.upload(&mut stagings[0], [(0..len, start + offset as Address)])
             })?;
             start
         } else {

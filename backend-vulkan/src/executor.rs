@@ -7,12 +7,13 @@ use std::time::Duration;
 use whipcrack_core::backend::{Error, Executor, IN_FLIGHT};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::plan::Allocation;
+use whipcrack_core::transfer::{self, Bus, Region, Span};
 
 use crate::buffer::Buffer;
 use crate::commands::{Clock, Commands, Fence};
 use crate::gpu::Gpu;
 use crate::program::Program;
-use crate::transfer::Staging;
+use crate::transfer::{Part, Staging};
 
 /// Prompts come in every length, so a slot that has this many recordings starts afresh.
 const MAX_RECORDINGS: usize = 64;
@@ -23,7 +24,7 @@ const MAX_PENDING_WRITES: usize = 1024;
 pub(crate) struct Runner {
     /// The next run takes the first slot, which then goes to the back.
     slots: VecDeque<Slot>,
-    staging: Staging,
+    stagings: [Staging; 2],
     program: Program,
     replays: bool,
     /// The bytes of results that each run not yet waited for will bring, oldest first.
@@ -60,9 +61,10 @@ impl Runner {
             .memory
             .iter()
             .filter(|(allocation, _)| matches!(allocation, Allocation::State(_)));
+        let staged_bytes: usize = states.map(|(_, buffer)| buffer.bytes).sum();
         Ok(Self {
             slots: (0..IN_FLIGHT).map(slot).collect::<Result<_, Error>>()?,
-            staging: Staging::new(gpu, states.map(|(_, buffer)| buffer.bytes).max().unwrap_or(0))?,
+            stagings: [Staging::new(gpu, staged_bytes)?, Staging::new(gpu, staged_bytes)?],
             program,
             replays,
             in_flight: VecDeque::new(),
@@ -85,30 +87,57 @@ impl Runner {
     }
 }
 
+fn parts<'a>(program: &'a Program, regions: &[Region]) -> Result<Vec<Part<'a>>, Error> {
+    let part = |&Region { state, offset, staged_at, bytes }: &Region| {
+        let buffer = program.memory.get(&Allocation::State(state.into()));
+        Ok((
+            staged_at..staged_at + bytes,
+            (buffer.ok_or(Error::UnknownState(state.into()))?, offset),
+        ))
+    };
+    regions.iter().map(part).collect()
+}
+
+impl Bus for Runner {
+    fn staged(&mut self, half: usize) -> Result<&mut [u8], Error> {
+        self.stagings[half].wait()
+    }
+
+    fn upload(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        self.stagings[half].upload(&parts(&self.program, regions)?)
+    }
+
+    fn download(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        self.stagings[half].download(&parts(&self.program, regions)?)
+    }
+}
+
 impl Executor for Runner {
     fn write(&mut self, state: &str, offset: usize, words: &[u32]) -> Result<(), Error> {
         let allocation = Allocation::State(state.into());
         if !self.program.memory.contains_key(&allocation) {
             return Ok(());
         }
-        let is_long = words.len() > MAX_INLINE_WORDS;
-        if is_long || self.writes.len() == MAX_PENDING_WRITES {
-            self.flush()?;
+        if words.len() > MAX_INLINE_WORDS {
+            return self.write_all(vec![Span { state, offset, words }]);
         }
-        if is_long {
-            let to = (&self.program.memory[&allocation], 4 * offset);
-            return self.staging.upload_all(to, bytemuck::cast_slice(words));
+        if self.writes.len() == MAX_PENDING_WRITES {
+            self.flush()?;
         }
         self.writes.push((allocation, offset, words.to_vec()));
         Ok(())
     }
 
     fn read(&mut self, state: &str, offset: usize, words: &mut [u32]) -> Result<(), Error> {
-        self.flush()?;
-        let missing = || Error::UnknownState(state.into());
-        let buffer =
-            self.program.memory.get(&Allocation::State(state.into())).ok_or_else(missing)?;
-        self.staging.download((buffer, 4 * offset), bytemuck::cast_slice_mut(words))
+        self.read_all(vec![Span { state, offset, words }])
+    }
+
+    fn write_all(&mut self, spans: Vec<Span<&[u32]>>) -> Result<(), Error> {
+        self.flush().and_then(|()| transfer::write(self, spans))
+    }
+
+    fn read_all(&mut self, spans: Vec<Span<&mut [u32]>>) -> Result<(), Error> {
+        self.flush().and_then(|()| transfer::read(self, spans))
     }
 
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {

@@ -1,71 +1,67 @@
 //! Bulk copies between the host and the device.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use whipcrack_core::backend::{Error, Filled, Kind};
 use whipcrack_core::plan::Home;
+use whipcrack_core::transfer::STAGING_BYTES;
 
 use crate::buffer::Buffer;
 use crate::commands::{Commands, Fence};
 use crate::gpu::Gpu;
 
-const STAGING_BYTES: usize = 16 << 20;
-
-/// Host memory with the copy that empties or fills it.
+/// Host memory with the copies that empty or fill it.
 pub(crate) struct Staging {
     fence: Fence,
     commands: Commands,
+    /// The staged bytes, and then a word that a download sets at its end.
     buffer: Buffer,
+    is_downloading: bool,
 }
 
+/// Some staged bytes, and the buffer and the byte of it that they belong to.
+pub(crate) type Part<'a> = (Range<usize>, (&'a Buffer, usize));
+
 impl Staging {
-    /// Staging for copies of up to `bytes`; longer ones go in parts.
+    /// With room for so many bytes, or for [`STAGING_BYTES`] if that is less.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, Error> {
-        let buffer = Buffer::on_host(gpu, 4 + bytes.clamp(16, STAGING_BYTES))?;
-        Ok(Self { fence: Fence::new(gpu)?, commands: Commands::record(gpu, |_| ())?, buffer })
+        let buffer = Buffer::on_host(gpu, bytes.next_multiple_of(16).min(STAGING_BYTES) + 4)?;
+        let (fence, commands) = (Fence::new(gpu)?, Commands::record(gpu, |_| ())?);
+        Ok(Self { fence, commands, buffer, is_downloading: false })
     }
 
-    pub fn download(
-        &mut self,
-        (from, start): (&Buffer, usize),
-        out: &mut [u8],
-    ) -> Result<(), Error> {
-        let part = self.buffer.bytes - 4;
-        for (offset, out) in (start..).step_by(part).zip(out.chunks_mut(part)) {
-            self.commands.record_again(|record| {
-                record.copy((from, offset), (&self.buffer, 4), out.len());
-                record.update(&self.buffer, 0, &[u32::MAX]);
-            })?;
-            self.buffer.mapped()[..4].fill(0);
-            self.fence.submit(&self.commands)?;
-            self.fence.wait()?;
-            // A lost device may signal a fence without having done the work.
-            match &self.buffer.mapped()[..4 + out.len()] {
-                [u8::MAX, _, _, _, bytes @ ..] => out.copy_from_slice(bytes),
-                _ => return Err(from.raw.gpu.lose()),
-            }
-        }
-        Ok(())
-    }
-
-    pub fn upload_all(&mut self, (to, start): (&Buffer, usize), bytes: &[u8]) -> Result<(), Error> {
-        let part = self.buffer.bytes - 4;
-        for (offset, bytes) in (start..).step_by(part).zip(bytes.chunks(part)) {
-            self.upload((to, offset), bytes.len(), |staged| staged.copy_from_slice(bytes))?;
-        }
-        self.fence.wait()
-    }
-
-    /// Starts a copy of the bytes that `fill` writes.
-    fn upload(
-        &mut self,
-        to: (&Buffer, usize),
-        bytes: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Result<(), Error> {
+    /// Waits for the last copies, and gives the contents.
+    pub fn wait(&mut self) -> Result<&mut [u8], Error> {
         self.fence.wait()?;
-        fill(&mut self.buffer.mapped()[..bytes]);
-        self.commands.record_again(|record| record.copy((&self.buffer, 0), to, bytes))?;
+        let end = self.buffer.bytes - 4;
+        // A lost device may signal a fence without having done the work.
+        if std::mem::take(&mut self.is_downloading) && self.buffer.mapped()[end] == 0 {
+            return Err(self.buffer.raw.gpu.lose());
+        }
+        Ok(&mut self.buffer.mapped()[..end])
+    }
+
+    /// Starts copies of what was written since the wait.
+    pub fn upload(&mut self, parts: &[Part]) -> Result<(), Error> {
+        self.commands.record_again(|record| {
+            for (part, to) in parts {
+                record.copy((&self.buffer, part.start), *to, part.len());
+            }
+        })?;
+        self.fence.submit(&self.commands)
+    }
+
+    /// Starts copies that the next wait gives.
+    pub fn download(&mut self, parts: &[Part]) -> Result<(), Error> {
+        let end = self.wait()?.len();
+        self.commands.record_again(|record| {
+            for (part, from) in parts {
+                record.copy(*from, (&self.buffer, part.start), part.len());
+            }
+            record.update(&self.buffer, end / 4, &[u32::MAX]);
+        })?;
+        (self.buffer.mapped()[end], self.is_downloading) = (0, true);
         self.fence.submit(&self.commands)
     }
 }
@@ -84,7 +80,8 @@ pub(crate) fn initialize(
         }
         home.contents(STAGING_BYTES, &mut |offset, bytes, fill| {
             stagings.swap(0, 1);
-            stagings[0].upload((&**buffer, offset), bytes, fill)
+            fill(&mut stagings[0].wait()?[..bytes]);
+            stagings[0].upload(&[(0..bytes, (&**buffer, offset))])
         })?;
         // Unified memory would otherwise hold the weights twice: repacked, and as the mapped file.
         if let (Home::Packed(tensor, _), Kind::Integrated | Kind::Software) =

@@ -33,6 +33,7 @@ pub(super) fn cases() -> Vec<Case> {
         batch.case("op/norms", F32_ERROR, |b| {
             b.output(b.input(&[576]).rms_norm(1e-5) * b.weights(&F32, &[576]));
             b.output(b.input(&[3, 80]).rms_norm(1e-6) * b.weights(&BF16, &[80]));
+            b.output(b.input(&[19, 128]).rms_norm(1e-6));
         }),
         batch.case("op/batched matmul", F32_ERROR, |b| {
             b.output(b.input(&[3, 7]).matmul(b.input(&[7, 2])));
@@ -45,6 +46,10 @@ pub(super) fn cases() -> Vec<Case> {
                     b.output(b.input(&[3, 48]).rope(b.input(&[rotated]), pairing));
                 }
             }
+        }),
+        batch.case("op/hadamard", F32_ERROR, |b| {
+            b.output(b.input(&[3, 128]).hadamard(64));
+            b.output(b.input(&[12]).hadamard(4));
         }),
         batch.case("op/gather and scatter", 0.0, |b| {
             let table = b.state(Element::F32, Shape::fixed(&[9, 7]), vec![0; 63]);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::graph::{Counts, Element};
 use crate::plan::{Home, Plan, Role};
+use crate::transfer::Span;
 
 /// Runs that may be submitted and not yet waited for.
 pub const IN_FLIGHT: usize = 2;
@@ -59,6 +60,17 @@ pub trait Executor: Send {
 
     /// Reads state from word `offset` on, once all runs so far have finished.
     fn read(&mut self, state: &str, offset: usize, words: &mut [u32]) -> Result<(), Error>;
+
+    /// The same as a [write](Self::write) of each span, none of which may overlap, at the speed of
+    /// the bus. Some plan must use each state.
+    fn write_all(&mut self, spans: Vec<Span<&[u32]>>) -> Result<(), Error> {
+        spans.into_iter().try_for_each(|it| self.write(it.state, it.offset, it.words))
+    }
+
+    /// The same for [reads](Self::read).
+    fn read_all(&mut self, spans: Vec<Span<&mut [u32]>>) -> Result<(), Error> {
+        spans.into_iter().try_for_each(|it| self.read(it.state, it.offset, it.words))
+    }
 
     /// Starts a run of the n-th plan. At most [`IN_FLIGHT`] may be waiting for [`Executor::wait`].
     fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error>;

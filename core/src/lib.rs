@@ -16,6 +16,7 @@ pub mod packing;
 pub mod plan;
 pub mod safetensors;
 pub mod tensor;
+pub mod transfer;
 pub mod upload;
 
 pub use error::Error;

@@ -95,7 +95,7 @@ pub struct SplitKernel {
     /// The most query heads that a workgroup has room for.
     pub max_queries: usize,
     /// Whether its time grows with its query heads, as it does without tensor cores. Each then
-    /// gets a workgroup of its own, if there are processors for all of those at any depth.
+    /// gets workgroups of its own, in rows so shallow that there are processors for all of those.
     pub pays_per_query: bool,
 }
 
@@ -117,6 +117,8 @@ pub struct SplitAttention {
     pub positions: usize,
     /// The most splits that a row can have.
     pub splits: usize,
+    /// The most splits of a row whose `queries` each get workgroups of their own.
+    pub spread_splits: usize,
     /// A split's partial result: for each query a slice of sums, then its maximum and total weight.
     pub record_bytes: usize,
     /// The workgroups along its first axis take the splits in turn; its third counts the slices of
@@ -165,14 +167,15 @@ impl Lowering<'_> {
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(positions) + 1));
 
         let slices = heads.width() / slice;
-        let apart = kernel.pays_per_query && rows * splits * slices <= self.device.processors;
-        let max_queries = if apart { 1 } else { kernel.max_queries.min(MAX_QUERIES) };
+        let shallow = usize::from(kernel.pays_per_query) * self.device.processors / rows / slices;
+        let max_queries = if splits <= shallow { 1 } else { kernel.max_queries.min(MAX_QUERIES) };
         let queries = largest_divisor(heads.group, 1, max_queries);
         let tasks = slices / queries;
 
         // One launch serves every depth, so its size follows the device and not the context.
         let workgroups = self.step.choose(&WORKGROUPS_PER_PROCESSOR) * self.device.processors;
-        let per_task = (workgroups / tasks / rows).clamp(1, splits);
+        let spread_splits = if queries > 1 { shallow } else { 0 };
+        let per_task = (workgroups / tasks / rows).clamp(1, splits).max(spread_splits * queries);
         // The maximum and the weight are padded to a vector of four.
         let record_bytes = queries * (slice + 4) * size_of::<f32>();
         SplitAttention {
@@ -180,6 +183,7 @@ impl Lowering<'_> {
             queries,
             positions,
             splits,
+            spread_splits,
             record_bytes,
             grid: Grid { z: tasks, ..Grid::by_rows(per_task, 1) },
             workspace: Workspace {

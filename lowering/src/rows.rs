@@ -1,6 +1,6 @@
 //! The geometry of row loops: norms, softmaxes and elementwise steps.
 
-use whipcrack_core::plan::RowLoop;
+use whipcrack_core::plan::{Role, RowLoop};
 
 use crate::{Fold, Grid, Grouping, Lowering, RowReduction, SumOrder, THREADS, vector_width};
 
@@ -11,19 +11,15 @@ const RUN: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowLayout {
     /// The order of each reduction, whose terms are the columns of a span. Thread `t` computes
-    /// partial sum `t`, and takes the same runs of columns when it stores.
+    /// partial sum `t % partials`, and takes the same runs of columns when it stores.
     pub order: SumOrder,
+    /// The threads in a workgroup, when the loop is a step of its own. If they outnumber the
+    /// partial sums, it takes several spans.
+    pub threads: usize,
     /// The columns that a workgroup takes. The last of a row may have fewer.
     pub columns: usize,
     /// One workgroup for each of those.
     pub grid: Grid,
-}
-
-impl RowLayout {
-    /// The threads in a workgroup, when the loop is a step of its own.
-    pub fn threads(&self) -> usize {
-        self.order.partials
-    }
 }
 
 impl Lowering<'_> {
@@ -39,16 +35,26 @@ impl Lowering<'_> {
                 (Fold::Tree, runs.next_multiple_of(subgroup), self.device.max_threads)
             }
         };
-        let partials = wanted.clamp(subgroup, if reduces { max } else { THREADS });
+        // A prompt has too many heads to launch a workgroup for each.
+        let is_packed = self.step.role == Role::Prompt
+            && reduces
+            && fold == Fold::Tree
+            && subgroup.is_multiple_of(runs);
+        let most = if reduces { max } else { THREADS };
+        let partials = if is_packed { runs } else { wanted.clamp(subgroup, most) };
         let order = SumOrder {
             run,
             within_run: fold,
             partials,
-            grouping: Grouping::Adjacent { size: subgroup },
+            grouping: Grouping::Adjacent { size: subgroup.min(partials) },
             within_group: Fold::Tree,
             across_groups: fold,
         };
-        let columns = if reduces { rows.span } else { partials * run };
-        RowLayout { order, columns, grid: Grid::by_rows(rows.width.div_ceil(columns), 1) }
+        let threads = match is_packed {
+            true => (rows.width / run).next_multiple_of(subgroup).min(THREADS),
+            false => partials,
+        };
+        let columns = if reduces && !is_packed { rows.span } else { threads * run };
+        RowLayout { order, threads, columns, grid: Grid::by_rows(rows.width.div_ceil(columns), 1) }
     }
 }

@@ -140,7 +140,7 @@ fn a_row_loop_has_a_thread_for_each_partial_sum() {
         let reductions = Vec::from_iter(reduces.then(|| (Reduction::Sum, Expr::from(1.0))));
         let rows = RowLoop { reductions, ..RowLoop::elementwise(width, vec![]) };
         let layout = lower(device, 1, |step| step.row_loop(&rows));
-        (layout.order.run, layout.threads(), layout.grid.x)
+        (layout.order.run, layout.threads, layout.grid.x)
     };
     assert_eq!([VULKAN, CUDA].map(|device| shape(device, 2560, true)), [(8, 256, 1), (8, 320, 1)]);
     assert_eq!([VULKAN, CUDA].map(|device| shape(device, 2560, false)), [(8, 256, 2); 2]);

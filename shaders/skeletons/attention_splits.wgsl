@@ -6,6 +6,9 @@
 // each thread sums four dimensions over a run of VALUE_RUN values, which VALUE_LANES threads share.
 // A lone split goes straight to the epilogue. Several go to the workspace, and the last workgroup
 // to finish merges them, in order.
+//
+// A row of at most SPREAD_SPLITS splits would leave most of the grid idle. It is *spread*: each query
+// gets workgroups of its own, which skip the other queries' arithmetic.
 
 const KEY_LANES: u32 = THREADS * 4u / SPLIT;
 const KEY_LOADS: u32 = (HEAD / 8u + KEY_LANES - 1u) / KEY_LANES;
@@ -30,6 +33,15 @@ struct Part {
 // The positions that the row sees, and its pages.
 var<private> seen: vec2<u32>;
 var<private> table: u32;
+var<private> is_spread: bool;
+
+fn serves(query: u32) -> bool {
+    return !is_spread || query == group_id.x % QUERIES;
+}
+
+fn serves_item(item: u32) -> bool {
+    return item < ITEMS && serves(item / (SLICE / 4u));
+}
 
 fn first_head() -> u32 {
     return group_id.z / (HEAD / SLICE) * QUERIES;
@@ -48,15 +60,17 @@ fn kernel() {
     seen = vec2(window_start(position(row)), position(row));
     table = sequence(row) * TABLE;
     let splits: u32 = seen.y / SPLIT - seen.x / SPLIT + 1u;
-    if group_id.x >= splits { return; }
+    is_spread = SPREAD_SPLITS > 0u && splits <= SPREAD_SPLITS;
+    let workgroups: u32 = select(min(splits, SPLIT_STRIDE), splits * QUERIES, is_spread);
+    if group_id.x >= workgroups { return; }
 
     let task: u32 = row * (WIDTH / SLICE / QUERIES) + group_id.z;
     let own_sink: f32 = sink(first_head() + own_item() / (SLICE / 4u));
     var part: Part;
-    for (var split: u32 = group_id.x; split < splits; split += SPLIT_STRIDE) {
+    for (var split: u32 = select(group_id.x, group_id.x / QUERIES, is_spread); split < splits; split += SPLIT_STRIDE) {
         part = attend((seen.x / SPLIT + split) * SPLIT);
         let record: u32 = (task * SPLITS + split) * RECORD;
-        if splits > 1u && thread < ITEMS {
+        if splits > 1u && serves_item(thread) {
             workspace[record + thread] = part.sums;
             if thread % (SLICE / 4u) == 0u { workspace[record + ITEMS + thread / (SLICE / 4u)] = part.softmax.xyxy; }
         }
@@ -66,7 +80,8 @@ fn kernel() {
         storageBarrier();
         if thread == 0u { arrived = atomicAdd(&counters[task], 1u) + 1u; }
         storageBarrier();
-        if subgroupMax(arrived) != min(splits, SPLIT_STRIDE) { return; }
+        if subgroupMax(arrived) != workgroups { return; }
+        is_spread = false;
         if thread == 0u { atomicStore(&counters[task], 0u); }
         part = merge(task * SPLITS, splits);
     }
@@ -144,6 +159,7 @@ fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
             if KEYS_QUANTIZED { wide[k] = decode_codes(key.xyz); } else { wide[k] = array(widen(key.x, key.y), widen(key.z, key.w)); }
         }
         for (var q: u32 = 0u; q < QUERIES; q++) {
+            if !serves(q) { continue; }
             for (var half: u32 = 0u; half < 2u; half++) {
                 let query: vec4<f32> = tile[(half * QUERIES + q) * (HEAD / 8u) + eight];
                 for (var d: u32 = 0u; d < 4u; d++) {
@@ -155,6 +171,7 @@ fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
     // Lanes exchange half of their sums, twice, and so end with one each.
     let odd: vec2<bool> = vec2(thread % 2u == 1u, thread / 2u % 2u == 1u);
     for (var q: u32 = 0u; q < QUERIES; q++) {
+        if !serves(q) { continue; }
         let four: vec4<f32> = scores[q];
         let two: vec2<f32> = select(four.xz, four.yw, odd.x) + subgroupShuffleXor(select(four.yw, four.xz, odd.x), 1u);
         var one: f32 = select(two.x, two.y, odd.y) + subgroupShuffleXor(select(two.y, two.x, odd.y), 2u);
@@ -198,12 +215,15 @@ fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>) {
             if VALUES_QUANTIZED { wide[k] = decode_codes(value.xxy)[0]; } else { wide[k] = widen(value.x, value.y); }
         }
         for (var q: u32 = 0u; q < QUERIES; q++) {
+            if !serves(q) { continue; }
             let probabilities: vec4<f32> = weights[q * (SPLIT / 4u) + run * (VALUE_RUN / 4u) + i];
             for (var k: u32 = 0u; k < 4u; k++) { sums[q] = fma(wide[k], vec4(probabilities[k]), sums[q]); }
         }
     }
     if thread % VALUE_LANES >= SLICE / 4u { return; }
-    for (var q: u32 = 0u; q < QUERIES; q++) { tile[run * ITEMS + q * (SLICE / 4u) + thread % VALUE_LANES] = sums[q]; }
+    for (var q: u32 = 0u; q < QUERIES; q++) {
+        if serves(q) { tile[run * ITEMS + q * (SLICE / 4u) + thread % VALUE_LANES] = sums[q]; }
+    }
 }
 
 // Takes records eight at a time, to have their loads in flight together.
@@ -235,7 +255,7 @@ fn column_of(item: u32) -> u32 {
 
 fn finish_items(results: vec4<f32>) {
     let row: u32 = group_id.y;
-    if thread < ITEMS {
+    if serves_item(thread) {
         let col: u32 = column_of(thread);
         let left: array<f32, 8> = epilogue_stores(0u, row, col, array(results, results), epilogue_inputs(0u, row, col));
         if epilogue_quantizes(0u) { tile[thread] = vec4(left[0], left[1], left[2], left[3]); }
@@ -246,5 +266,5 @@ fn finish_items(results: vec4<f32>) {
     let low: vec4<f32> = tile[item];
     let high: vec4<f32> = tile[item + 1u];
     let piece: vec4<u32> = quantize(array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w));
-    if thread < ITEMS / 2u && own_piece() < PIECES { epilogue_piece(0u, row, column_of(item) / UNIT * PIECES + own_piece(), piece); }
+    if serves_item(2u * thread) && own_piece() < PIECES { epilogue_piece(0u, row, column_of(item) / UNIT * PIECES + own_piece(), piece); }
 }

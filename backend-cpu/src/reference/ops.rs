@@ -75,6 +75,7 @@ pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32
             x.floats().chunks(x.width()).flat_map(|row| top_k(row, count)).collect()
         }
         Op::MatMul([a, b]) => matmul(&value(a), &value(b), lens),
+        Op::Hadamard(x, size) => hadamard(&value(x), size),
         Op::Rope([x, table], pairing) => rope(&value(x), &value(table), pairing),
         Op::Attention(ref attention) => attend(attention, value),
         Op::ArgMax(x) => each_row(&value(x), argmax),
@@ -210,6 +211,16 @@ fn rope(x: &Array, table: &Array, pairing: Pairing) -> Vec<u32> {
         }
     }
     out
+}
+
+/// By Sylvester's matrix.
+fn hadamard(x: &Array, size: usize) -> Vec<u32> {
+    let element = |run: &[f32], i: usize| {
+        let sign = |j: usize| if (i & j).count_ones() % 2 == 1 { -1.0 } else { 1.0 };
+        let sum: f64 = run.iter().enumerate().map(|(j, &x)| sign(j) * f64::from(x)).sum();
+        ((sum / (size as f64).sqrt()) as f32).to_bits()
+    };
+    x.floats().chunks(size).flat_map(|run| (0..size).map(move |i| element(run, i))).collect()
 }
 
 fn attend(attention: &Attention, value: Values) -> Vec<u32> {

@@ -244,10 +244,10 @@ impl<'b, 'c> Block<'b, 'c> {
                 shuffle.with("mode", "#gpu<shuffle_mode xor>").results(&[F32, "i1"])[0],
             )
         };
-        let parts: Vec<Value> =
-            parts.iter().map(|&part| (0..WARP.ilog2() as usize).fold(part, across)).collect();
+        let bits = 0..self.order.group_size().ilog2() as usize;
+        let parts: Vec<Value> = parts.iter().map(|&part| bits.clone().fold(part, across)).collect();
         let warps = self.order.groups();
-        if warps == 1 && self.threads == WARP {
+        if warps == 1 && self.input.is_none() {
             return parts[0];
         }
         let thread = ir.id("gpu.thread_id", 'x');

@@ -147,10 +147,9 @@ impl Job<'_> {
         let tile = self.step.choose(&tiles);
 
         // The stages of weights that wait in registers. Fetching them together takes twice as many.
-        let is_paired = matmul.segments.iter().any(|segment| segment.operands.len() > 1);
         let (prefetch_stages, fetch_together) = match () {
             _ if has_floats => (1, false),
-            _ if !is_paired && tile.has_one_load_per_thread() => (2, true),
+            _ if tile.has_one_load_per_thread() => (2, true),
             _ => (3, false),
         };
         let schedule = Schedule {

@@ -221,7 +221,7 @@ impl Job<'_> {
         let schedule = Schedule {
             shared_bytes: reduction_bytes(rows),
             row_loop: Some(layout),
-            ..Schedule::new("rows", layout.threads())
+            ..Schedule::new("rows", layout.threads)
         };
         (schedule, layout.grid)
     }

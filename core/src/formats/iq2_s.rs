@@ -25,7 +25,7 @@ pub static IQ2_S: Format = Format {
             Field { span: 16, pieces: &[Bits { width: 4, at: |g| (74, 4 * g) }] },
         ],
         levels: Levels::Vectors(|| with_signs(magnitudes(&CODEBOOK, field(2)), spread(field(1)))),
-        scale: || field(0).half() * (field(3).float() + 0.5) * 0.25,
+        scale: || field(0).half() * (field(3).float() + 0.5) * 0.125,
         min: None,
     }),
     fit: None,

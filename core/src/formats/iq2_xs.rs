@@ -21,7 +21,7 @@ pub static IQ2_XS: Format = Format {
         levels: Levels::Vectors(|| {
             with_signs(magnitudes(&CODEBOOK, field(1)), spread_with_parity(field(2)))
         }),
-        scale: || field(0).half() * (field(3).float() + 0.5) * 0.25,
+        scale: || field(0).half() * (field(3).float() + 0.5) * 0.125,
         min: None,
     }),
     fit: None,

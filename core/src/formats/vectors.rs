@@ -42,9 +42,9 @@ pub fn trits(codebook: &'static Codebook, index: Expr) -> [Expr; 2] {
     [0_u32, 4].map(|shift| (&entry >> shift) & (3 * ONES))
 }
 
-/// The magnitudes 8, 25 and 43 that those stand for at two bits a weight: `8 + ⌊17.5 t⌋`.
+/// Twice the magnitudes 8, 25 and 43 that those stand for at two bits a weight, which spares a shift.
 pub fn magnitudes(codebook: &'static Codebook, index: Expr) -> [Expr; 2] {
-    trits(codebook, index).map(|trits| ((trits * 35_u32 + 16 * ONES) >> 1_u32) & (0x3f * ONES))
+    trits(codebook, index).map(|trits| (trits * 35_u32 + 16 * ONES) & (0x7e * ONES))
 }
 
 /// Eight bits, each as a byte.
@@ -54,7 +54,9 @@ pub fn spread(bits: Expr) -> [Expr; 2] {
 
 /// Seven bits, and an eighth that makes the ones even in number.
 pub fn spread_with_parity(bits: Expr) -> [Expr; 2] {
-    let [low, high] = spread(bits);
+    // Four copies lie end to end, which leaves bits `i` and `i + 4` in the nibbles of byte `i`.
+    let copies = bits * 0x0020_4081_u32;
+    let [low, high] = [0_u32, 4].map(|shift| (&copies >> shift) & ONES);
     let parity = ((&low + &high) * ONES) & (1_u32 << 24);
     [low, high | parity]
 }

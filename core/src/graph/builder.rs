@@ -236,6 +236,11 @@ impl<'g> Value<'g> {
         self.builder.push(Op::Rope([self.id, table.id], pairing))
     }
 
+    /// See [`Op::Hadamard`].
+    pub fn hadamard(self, size: usize) -> Self {
+        self.builder.push(Op::Hadamard(self.id, size))
+    }
+
     /// See [`Op::ArgMax`].
     pub fn argmax(self) -> Self {
         self.builder.push(Op::ArgMax(self.id))

@@ -26,6 +26,7 @@ impl Op {
                 format!("{}indexed linear to {columns:?}", if *summed { "summed " } else { "" })
             }
             Op::MatMul(_) => "matmul".into(),
+            Op::Hadamard(_, size) => format!("hadamard {size}"),
             Op::Rope(_, pairing) => format!("rope {pairing:?}").to_lowercase(),
             Op::Attention(Attention { scale, window, .. }) => match window {
                 Some(window) => format!("attention in a window of {window} scaled by {scale}"),

@@ -2,7 +2,7 @@
 
 use super::{
     Attention, DeltaRule, Dim, Element, Graph, IndexedLinear, LONGEST_RANKING, MAX_EXPERTS,
-    MAX_HEAD, MAX_SLOTS, MOST_LARGEST, NodeId, Op, PAGE, Shape, log_width,
+    MAX_HADAMARD, MAX_HEAD, MAX_SLOTS, MOST_LARGEST, NodeId, Op, PAGE, Shape, log_width,
 };
 use crate::expr::Type;
 use crate::formats::{Q4_0, Q8_0};
@@ -168,6 +168,12 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             let rotated = fixed(floats(table)?, 1)?;
             let suits = rotated <= size && g[*table].shape == Shape::new(rows, &[rotated]);
             require(suits && rotated.is_multiple_of(2), "each pair needs a cosine and a sine")?;
+            (Type::F32, g[*x].shape.clone())
+        }
+        Op::Hadamard(x, size) => {
+            let width = fixed(floats(x)?, g[*x].shape.len().saturating_sub(1))?;
+            let suits = size.is_power_of_two() && *size <= MAX_HADAMARD;
+            require(suits && width.is_multiple_of(*size), "its runs must be whole powers of two")?;
             (Type::F32, g[*x].shape.clone())
         }
         Op::Attention(attention) => {

@@ -31,6 +31,9 @@ pub const PAGE: usize = 64;
 /// The most elements in a head of attention: those of latent attention, 512 and a rotated 64.
 pub const MAX_HEAD: usize = 576;
 
+/// The longest run of [`Op::Hadamard`], all of which each element's expression reads.
+pub const MAX_HADAMARD: usize = 64;
+
 /// What [`Op::ArgMax`] picks in a row that holds an infinity or a NaN.
 pub const NO_PICK: u32 = u32::MAX;
 
@@ -85,6 +88,9 @@ pub enum Op {
     /// `[x, table]`: rotates the pairs among the first `n` elements of each head of
     /// `[rows, heads, size]`. The table is `[rows, n]`: a cosine and a sine for each pair.
     Rope([NodeId; 2], Pairing),
+    /// The orthonormal Walsh-Hadamard transform of each run of so many elements of the last axis, a
+    /// power of two up to [`MAX_HADAMARD`]. It is its own inverse.
+    Hadamard(NodeId, usize),
     /// Causal attention over a paged cache.
     Attention(Attention),
     /// Linear attention with a recurrent state.
@@ -162,7 +168,7 @@ impl Op {
         match self {
             State(..) | Constant(_) | Scalar(_) | Iota(_) => Vec::new(),
             Reshape(x, _) | Expand(x, _) | Permute(x, _) | Slice(x, ..) => vec![x],
-            Reduce(_, x) | ArgMax(x) | Largest(x, _) | TopK(x, _) => vec![x],
+            Reduce(_, x) | Hadamard(x, _) | ArgMax(x) | Largest(x, _) | TopK(x, _) => vec![x],
             Concat(ids, _)
             | Gather(ids)
             | TakeAlong(ids)

@@ -4,12 +4,8 @@
 //! A rotation spreads them over the head. The queries take the keys' rotation, which changes no score,
 //! and attention's result takes the values' a second time, which undoes it.
 
-use whipcrack_core::graph::{Dim, Element, Shape, Value};
+use whipcrack_core::graph::{Element, MAX_HADAMARD, Value};
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::tensor::Tensor;
-
-/// The most elements that rotate together. More cost more, and spread the outliers no better.
-const WIDEST: usize = 128;
 
 /// One of the two halves of a cache.
 #[derive(Clone, Copy)]
@@ -27,15 +23,7 @@ pub(super) fn rotated(heads: Value<'_>, side: Side, cache: Option<Element>) -> V
         Side::Keys => 8,
         Side::Values => 4,
     };
-    let size = WIDEST.min(1 << heads.width().trailing_zeros());
-    let (Dim::Symbolic(symbol, rows), width) = heads.shape().as_matrix() else { return heads };
-    if size < UNIT || cache.is_none_or(|cache| cache.bits() > most_bits) {
-        return heads;
-    }
-    // Sylvester's construction, which is symmetric and orthonormal.
-    let sign = |n: usize| if ((n / size) & (n % size)).count_ones() % 2 == 1 { -1.0 } else { 1.0 };
-    let matrix = Vec::from_iter((0..size * size).map(|n| sign(n) / (size as f32).sqrt()));
-    let matrix = Tensor::from_f32(format!("hadamard {size}"), &[size, size], &matrix);
-    let runs = heads.reshape(Shape::new(Dim::Symbolic(symbol, rows * width / size), &[size]));
-    runs.linear(heads.builder.constant(&matrix)).reshape(heads.shape())
+    let size = MAX_HADAMARD.min(1 << heads.width().trailing_zeros());
+    let is_coarse = cache.is_some_and(|cache| cache.bits() <= most_bits);
+    if is_coarse && size >= UNIT { heads.hadamard(size) } else { heads }
 }

@@ -5,7 +5,7 @@ mod rope;
 
 use std::collections::HashMap;
 
-use whipcrack_core::expr::{BufferId, Expr, Prim, Var};
+use whipcrack_core::expr::{BufferId, Expr, Prim, Type, Var};
 use whipcrack_core::graph::{
     self, Dim, Element, Graph, Node, NodeId, Op, Recurrence, Reduction, Shape,
 };
@@ -126,6 +126,7 @@ impl<'g> Lowering<'g> {
                 return Some(self.rope_by_pair(node, *x, *table, *pairing));
             }
             Op::Rope([x, table], pairing) => self.rope_by_column(node, *x, *table, *pairing),
+            Op::Hadamard(x, size) => self.hadamard(*x, *size),
             Op::Attention(attention) => return Some(self.attention(node, attention)),
             Op::DeltaRule(rule) => return Some(self.delta_rule(node, rule)),
             Op::ArgMax(x) => {
@@ -173,6 +174,20 @@ impl<'g> Lowering<'g> {
             Kernel::Rows(RowLoop { width, span, reductions: vec![(reduction, value)], stores }),
         );
         buffer
+    }
+
+    /// Each column goes down the one path of the butterfly that leads to it. The widest stages come
+    /// first, so that the neighbouring columns of a thread share them.
+    fn hadamard(&mut self, x: NodeId, size: usize) -> Expr {
+        let (buffer, first) = (self.buffer(x), Var::Col / size * size);
+        let load = |n: usize| Expr::load(buffer, Type::F32, Var::Row, &first + n);
+        let mut terms = Vec::from_iter((0..size).map(load));
+        while let half @ 1.. = terms.len() / 2 {
+            let is_low = (Var::Col / half % 2_u32).binary(Prim::Equal, 0_u32);
+            let sign = is_low.select(1.0, -1.0);
+            terms = (0..half).map(|n| &terms[n] + &terms[half + n] * &sign).collect();
+        }
+        &terms[0] * (size as f32).sqrt().recip()
     }
 
     fn attention(&mut self, node: &Node, op: &graph::Attention) -> BufferId {

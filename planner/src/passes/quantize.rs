@@ -12,6 +12,11 @@ use whipcrack_core::plan::{
 use super::epilogue::{forward, only_store};
 use crate::rewrite::{Fusion, Patch};
 
+/// A prologue's row and its gain, which the wait for the first weights hides.
+const LOADS_OF_A_NORM: usize = 2;
+/// Its further loads times the matmul's columns, beyond which a step of its own costs less.
+const MAX_REPEATED_LOADS: usize = 40_000;
+
 /// Lowering quantizes the input of every matmul. Matmuls of one input can share the first copy.
 pub(super) fn once(plan: &mut Plan, _: &Capabilities) {
     let mut first: HashMap<(BufferId, Element), BufferId> = HashMap::new();
@@ -99,9 +104,11 @@ fn copy_for_last_matmul(plan: &mut Plan, capabilities: &Capabilities, at: usize)
 
 /// Whether a step is a matmul of a lone row, which could run the loop that computes its input.
 fn has_room(plan: &Plan, capabilities: &Capabilities, step: &Step, rows: &RowLoop) -> bool {
-    let Kernel::Matmul(Matmul { input, prologue: None, routing, .. }) = &step.kernel else {
+    let Kernel::Matmul(Matmul { input, prologue: None, routing, segments }) = &step.kernel else {
         return false;
     };
+    let columns: usize = segments.iter().map(|segment| segment.width).sum();
+    let loads = Kernel::Rows(rows.clone()).loads().len().saturating_sub(LOADS_OF_A_NORM);
     let (input, room) = (&plan[*input], Element::Q8.size_of(capabilities.prologue_width));
     step.role == Role::Decode
         && step.rows.len(plan.capacity) == 1
@@ -109,6 +116,7 @@ fn has_room(plan: &Plan, capabilities: &Capabilities, step: &Step, rows: &RowLoo
         && matches!(input.element, Element::Q8 | Element::F32)
         && input.element.size_of(input.width) <= room
         && (rows.width, rows.span) == (input.width, input.width)
+        && loads * columns <= MAX_REPEATED_LOADS
 }
 
 /// For a single row, every workgroup of a matmul redoing the norm and the quantization costs less

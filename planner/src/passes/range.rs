@@ -60,7 +60,9 @@ fn scaled(g: &Builder, mut matmul: Op) -> Value<'_> {
 fn is_bounded(graph: &Graph, id: NodeId) -> bool {
     match &graph[id].op {
         Op::Attention(_) => true,
-        Op::Reshape(x, _) | Op::Slice(x, ..) | Op::Rope([x, _], _) => is_bounded(graph, *x),
+        Op::Reshape(x, _) | Op::Slice(x, ..) | Op::Rope([x, _], _) | Op::Hadamard(x, _) => {
+            is_bounded(graph, *x)
+        }
         Op::Concat(parts, _) => parts.iter().all(|&part| is_bounded(graph, part)),
         Op::Map(Prim::Mul | Prim::Div, factors) => match graph[factors[1]].op {
             Op::Map(Prim::Rsqrt, _) => true,

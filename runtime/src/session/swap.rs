@@ -5,14 +5,12 @@ use std::collections::BTreeSet;
 use whipcrack_core::backend::Executor;
 use whipcrack_core::graph::{Element, PAGE};
 use whipcrack_core::plan::{Allocation, Home, Kernel, Memory};
+use whipcrack_core::transfer::Span;
 use whipcrack_models::forward::state;
 
 use super::Session;
 use crate::state::{Block, HostCache, Kind, Saved};
 use crate::{Blueprint, Error, Sequence};
-
-/// Neighbouring blocks cross the bus together, up to this many.
-const LONGEST_RUN: usize = 64;
 
 /// The host's cache, and the device's buffers that its blocks are made of.
 pub(super) struct Swap {
@@ -40,23 +38,39 @@ impl Swap {
         self.buffers.iter().filter(move |buffer| buffer.kind == kind)
     }
 
+    fn block_words(&self, kind: Kind) -> usize {
+        self.buffers(kind).map(|buffer| buffer.words).sum()
+    }
+
+    /// The parts of some blocks, buffer by buffer, so that neighbours cross the bus together. `take`
+    /// splits so many words off the front of a block.
+    fn spans<Words>(
+        &self,
+        (kind, numbers): (Kind, &[u32]),
+        mut blocks: Vec<Words>,
+        take: impl Fn(&mut Words, usize) -> Option<Words>,
+    ) -> Vec<Span<'_, Words>> {
+        let mut spans = Vec::new();
+        for Buffer { name, start, words, .. } in self.buffers(kind) {
+            spans.extend(numbers.iter().zip(&mut blocks).map(|(&number, block)| Span {
+                state: name,
+                offset: start + number as usize * words,
+                words: take(block, *words).expect("a block has a part in each buffer"),
+            }));
+        }
+        spans
+    }
+
     fn download(
         &self,
         executor: &mut dyn Executor,
         kind: Kind,
         numbers: &[u32],
     ) -> Result<Vec<Block>, Error> {
-        let (mut blocks, mut words) = (Vec::new(), Vec::new());
-        for run in runs(numbers) {
-            let mut own = vec![Vec::new(); run.len()];
-            for Buffer { name, start, words: each, .. } in self.buffers(kind) {
-                words.resize(run.len() * each, 0);
-                executor.read(name, start + run[0] as usize * each, &mut words)?;
-                own.iter_mut().zip(words.chunks(*each)).for_each(|(to, part)| to.extend(part));
-            }
-            blocks.extend(own.into_iter().map(Block::from));
-        }
-        Ok(blocks)
+        let mut blocks = Vec::from_iter(numbers.iter().map(|_| vec![0; self.block_words(kind)]));
+        let words = blocks.iter_mut().map(Vec::as_mut_slice).collect();
+        executor.read_all(self.spans((kind, numbers), words, |it, len| it.split_off_mut(..len)))?;
+        Ok(blocks.into_iter().map(Block::new).collect())
     }
 
     fn upload(
@@ -64,25 +78,11 @@ impl Swap {
         executor: &mut dyn Executor,
         kind: Kind,
         numbers: &[u32],
-        mut blocks: &[Block],
+        blocks: &[Block],
     ) -> Result<(), Error> {
-        let mut words = Vec::new();
-        for run in runs(numbers) {
-            let (own, mut offset);
-            ((own, blocks), offset) = (blocks.split_at(run.len()), 0);
-            for Buffer { name, start, words: each, .. } in self.buffers(kind) {
-                words.clear();
-                own.iter().for_each(|block| words.extend(&block[offset..][..*each]));
-                executor.write(name, start + run[0] as usize * each, &words)?;
-                offset += each;
-            }
-        }
-        Ok(())
+        let words = blocks.iter().map(|block| block.as_slice()).collect();
+        Ok(executor.write_all(self.spans((kind, numbers), words, |it, len| it.split_off(..len)))?)
     }
-}
-
-fn runs(numbers: &[u32]) -> impl Iterator<Item = &[u32]> {
-    numbers.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(LONGEST_RUN))
 }
 
 fn pages(blueprint: &Blueprint) -> impl Iterator<Item = Buffer> {
@@ -117,10 +117,9 @@ impl Session {
     pub(super) fn swap_out(&mut self) -> Result<(), Error> {
         for outline in self.sequences.take_evicted() {
             let swap = &mut self.swap;
-            let bytes = |kind: Kind| -> usize {
-                let buffers = swap.buffers.iter().filter(|buffer| buffer.kind == kind);
-                buffers.map(|buffer| buffer.words * size_of::<u32>()).sum()
-            };
+            let words =
+                outline.extents.iter().map(|it| it.blocks.len() * swap.block_words(it.kind));
+            let bytes = words.sum::<usize>() * size_of::<u32>();
             let Some(mut known) = swap.cache.admit(&outline, bytes) else { continue };
             let mut blocks = Vec::new();
             for extent in &outline.extents {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use whipcrack_core::graph::PAGE;
 
-use super::{Extent, Kind};
+use super::Extent;
 
 /// A shorter prompt is prefilled in about the time that its copy takes to start.
 const FEWEST_TOKENS: usize = 4 * PAGE;
@@ -13,7 +13,7 @@ const FEWEST_TOKENS: usize = 4 * PAGE;
 const COPY_SPEEDUP: usize = 8;
 
 /// The words of a page or of a checkpoint, in all the layers that have it.
-pub(crate) type Block = Arc<[u32]>;
+pub(crate) type Block = Arc<Vec<u32>>;
 
 /// Where on the device a finished prompt's state lies. The paged layers come first.
 pub(crate) struct Outline {
@@ -63,14 +63,9 @@ impl HostCache {
         Some((saved, len))
     }
 
-    /// Makes room for a prompt, and returns those of its first pages that are here already. There is
+    /// Makes room for a prompt of so many bytes, and returns those of its first pages that are here already. There is
     /// nothing if it is not to be kept.
-    pub fn admit(
-        &mut self,
-        Outline { tokens, extents }: &Outline,
-        block_bytes: impl Fn(Kind) -> usize,
-    ) -> Option<Vec<Block>> {
-        let bytes: usize = extents.iter().map(|it| it.blocks.len() * block_bytes(it.kind)).sum();
+    pub fn admit(&mut self, Outline { tokens, .. }: &Outline, bytes: usize) -> Option<Vec<Block>> {
         let is_known = self.prompts.iter().any(|saved| saved.reach(tokens) == tokens.len());
         if tokens.len() < FEWEST_TOKENS || bytes > self.limit || is_known {
             return None;
@@ -98,6 +93,9 @@ impl HostCache {
     pub fn bytes_beside(&self, these: &[Block]) -> usize {
         let mut seen = HashSet::<_>::from_iter(these.iter().map(|block| block.as_ptr()));
         let blocks = self.prompts.iter().flat_map(|saved| saved.blocks.iter().flatten());
-        blocks.filter(|block| seen.insert(block.as_ptr())).map(|block| size_of_val(&**block)).sum()
+        blocks
+            .filter(|block| seen.insert(block.as_ptr()))
+            .map(|block| size_of_val(block.as_slice()))
+            .sum()
     }
 }

@@ -70,6 +70,7 @@ impl Job<'_> {
         let mut source = with_cache(self.source(kernel.threads()), attention, heads, "vec2<u32>");
         source.constants(&splits.constants());
         source.constants(&[
+            ("SPREAD_SPLITS", splits.spread_splits),
             ("VALUE_LANES", kernel.threads_per_partial),
             ("VALUE_RUN", kernel.order.run),
         ]);

@@ -58,7 +58,7 @@ impl<'p> Job<'p> {
     fn rows(&self, rows: &RowLoop) -> Launch {
         let layout = self.lowering.row_loop(rows);
         let span = layout.columns.min(rows.width);
-        let mut source = self.source(layout.threads());
+        let mut source = self.source(layout.threads);
         source.constants(&[("WIDTH", rows.width), ("SPAN", span)]);
         hooks::row_loop(&mut source, rows, span, layout.order, false);
         source.include(skeleton!("rows"));
