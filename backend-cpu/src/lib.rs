@@ -11,9 +11,11 @@ mod pool;
 mod program;
 mod q8;
 mod reference;
+mod share;
 mod simd;
 mod weights;
 
 pub use bandwidth::read_bandwidth;
 pub use cpu::Cpu;
 pub use reference::Reference;
+pub use share::{HostShare, Task};

@@ -42,6 +42,14 @@ impl Unit {
         let offsets = [-scale * (sums[0] + sums[1]), -scale * sums[0], -scale * sums[1]];
         Self { codes: simd.low_bytes(cast(rounded)), scale, offsets }
     }
+
+    /// From a GPU's unit, whose last three words are in an order of its own.
+    pub fn from_gpu(words: &[u32; size_of::<Self>() / 4]) -> Self {
+        let unit: Self = cast(*words);
+        let halves: [[i8; UNIT / 2]; 2] = cast(unit.codes);
+        let [low, high] = halves.map(|codes| codes.into_iter().map(i32::from).sum::<i32>());
+        Self { offsets: [low + high, low, high].map(|sum| -unit.scale * sum as f32), ..unit }
+    }
 }
 
 /// The rows of the band that holds `row`, and the index of the band's first unit.

@@ -18,7 +18,15 @@ const ONE: Counts = Counts::all(1);
 fn load(graph: Graph) -> Box<dyn Executor> {
     let (buffers, steps) = (Vec::new(), Vec::new());
     let graph = Arc::new(graph);
-    let plan = Plan { graph, role: Role::Decode, capacity: ONE, buffers, steps, result: None };
+    let plan = Plan {
+        graph,
+        role: Role::Decode,
+        capacity: ONE,
+        buffers,
+        steps,
+        result: None,
+        handovers: Vec::new(),
+    };
     Reference::new().load(&[Arc::new(plan)], &|_| ()).unwrap()
 }
 

@@ -228,6 +228,13 @@ impl Pinned {
     }
 
     /// # Safety
+    /// The device must not be writing to the memory.
+    pub unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the caller's promise, and the bytes are initialized.
+        unsafe { std::slice::from_raw_parts(self.memory.raw.cast(), self.bytes) }
+    }
+
+    /// # Safety
     /// The device must not be using the memory.
     pub unsafe fn contents(&mut self) -> &mut [u8] {
         // SAFETY: the caller's promise, and the bytes are initialized.

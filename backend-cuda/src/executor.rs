@@ -109,6 +109,11 @@ impl Executor for Runner {
         transfer::read(self, spans)
     }
 
+    fn pinned(&self, weights: &Allocation) -> Option<&[u8]> {
+        // SAFETY: no step writes pinned weights.
+        self.program.memory.on_host.get(weights).map(|memory| unsafe { memory.bytes() })
+    }
+
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
         let (program, plan, stream) = (&self.program, &self.program.plans[index], &self.stream);
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");

@@ -23,7 +23,7 @@ use rayon::prelude::*;
 use whipcrack_core::backend::{
     Backend, Capabilities, Device, Error, Executor, Filled, Kind, REPLAY,
 };
-use whipcrack_core::plan::{Memory, Plan};
+use whipcrack_core::plan::{Memory, Plan, Step, SumOrder};
 
 /// Kernel paths that can be switched off, with what each is.
 pub const SWITCHES: &[(&str, &str)] = &[
@@ -173,6 +173,10 @@ impl Backend for Cuda {
 
     fn can_pin(&self) -> bool {
         self.device.kind != Kind::Integrated
+    }
+
+    fn matvec_order(&self, plan: &Plan, step: &Step) -> Option<SumOrder> {
+        schedule::matvec_order(plan, step, self.arch)
     }
 
     /// The driver tells only what is free, so this leaves out what opening the card took.

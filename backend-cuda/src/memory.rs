@@ -21,8 +21,8 @@ pub(crate) type Places = BTreeMap<Allocation, (Address, usize)>;
 
 pub(crate) struct Allocations {
     pub places: Places,
+    pub on_host: BTreeMap<Allocation, Pinned>,
     _on_device: Vec<Memory>,
-    _on_host: Vec<Pinned>,
 }
 
 /// Takes the memory and gives it its first contents.
@@ -48,7 +48,7 @@ pub(crate) fn allocate(
     let (mut next, mut places) = (memory[0].address(), Places::new());
     let part = constants().max().unwrap_or(0).min(STAGING_BYTES);
     let mut stagings = [Staging::new(context, part)?, Staging::new(context, part)?];
-    let (stream, mut on_host, mut pinned) = (Stream::new(context)?, Vec::new(), 0);
+    let (stream, mut on_host, mut pinned) = (Stream::new(context)?, BTreeMap::new(), 0);
     for (allocation, &(bytes, home)) in &wanted {
         let address = if let Home::Pinned(..) = home {
             let mut memory = Pinned::new(context, bytes).map_err(|error| match error {
@@ -58,7 +58,7 @@ pub(crate) fn allocate(
             // SAFETY: no kernel has its address yet.
             home.pin(unsafe { memory.contents() });
             pinned += bytes;
-            on_host.push_mut(memory).address()?
+            on_host.entry(allocation.clone()).or_insert(memory).address()?
         } else if is_constant(home) {
             let start = next;
             next += bytes.next_multiple_of(ALIGNMENT) as Address;
@@ -79,5 +79,5 @@ pub(crate) fn allocate(
         filled(home);
     }
     stream.finish()?;
-    Ok(Allocations { places, _on_device: memory, _on_host: on_host })
+    Ok(Allocations { places, on_host, _on_device: memory })
 }

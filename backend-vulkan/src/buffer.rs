@@ -76,6 +76,11 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// The contents, if the host can see them. The device must not be writing to them.
+    pub fn contents(&self) -> Option<&[u8]> {
+        Some(&self.memory.mapped_slice()?[..self.bytes])
+    }
+
     /// The contents of a buffer that the host can see, which the device must be done with.
     pub fn mapped(&mut self) -> &mut [u8] {
         &mut self.memory.mapped_slice_mut().expect("the buffer is in host memory")[..self.bytes]

@@ -15,8 +15,10 @@ use crate::gpu::Gpu;
 use crate::program::Program;
 use crate::transfer::{Part, Staging};
 
-/// Prompts come in every length, so a slot that has this many recordings starts afresh.
+/// Prompts come in every length, so a slot starts afresh once it has this many recordings beyond a
+/// few for each plan.
 const MAX_RECORDINGS: usize = 64;
+const RECORDINGS_PER_PLAN: usize = 2;
 /// A write travels in the next submission's commands, unless it is longer or there are more than this.
 const MAX_INLINE_WORDS: usize = 1 << 18;
 const MAX_PENDING_WRITES: usize = 1024;
@@ -140,13 +142,17 @@ impl Executor for Runner {
         self.flush().and_then(|()| transfer::read(self, spans))
     }
 
+    fn pinned(&self, weights: &Allocation) -> Option<&[u8]> {
+        self.program.memory.get(weights)?.contents()
+    }
+
     fn submit(&mut self, index: usize, counts: Counts) -> Result<(), Error> {
         let (program, plan, slot) = (&self.program, &self.program.plans[index], &mut self.slots[0]);
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
         assert!(counts.fits(plan.capacity), "{counts:?} exceed the plan's {:?}", plan.capacity);
         let result = plan.result.map(|id| &plan[id]).filter(|result| result.bytes(counts) > 0);
         if !self.replays || !slot.recordings.contains_key(&(index, counts)) {
-            if slot.recordings.len() == MAX_RECORDINGS {
+            if slot.recordings.len() == MAX_RECORDINGS + RECORDINGS_PER_PLAN * program.plans.len() {
                 slot.recordings.clear();
             }
             let recording = program.record(index, counts, None, |record| {

@@ -32,7 +32,8 @@ use rayon::prelude::*;
 use whipcrack_core::backend::{
     Backend, Capabilities, Device, Error, Executor, Filled, Kind, REPLAY,
 };
-use whipcrack_core::plan::{Memory, Plan};
+use whipcrack_core::plan::{Kernel, Memory, Plan, Step, SumOrder};
+use whipcrack_lowering::{Lowering, by_pair};
 use whipcrack_shaders::{Launch, Target, compile, disassemble};
 
 /// Ways to ask less of a device than it offers.
@@ -160,6 +161,12 @@ impl Backend for Vulkan {
 
     fn can_pin(&self) -> bool {
         self.device.kind != Kind::Integrated
+    }
+
+    fn matvec_order(&self, plan: &Plan, step: &Step) -> Option<SumOrder> {
+        let step = &by_pair(step);
+        let Kernel::Matmul(matmul) = &step.kernel else { return None };
+        Some(Lowering { plan, step, device: self.target.device() }.matvec(matmul).order)
     }
 
     fn memory_in_use(&self) -> Option<usize> {

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use clap::{ArgGroup, Args};
 use whipcrack_core::gguf::{self, Gguf};
-use whipcrack_engine::{BackendChoice, Blueprint, CacheType, Model, Options, Session, hub};
+use whipcrack_engine::{
+    BackendChoice, Blueprint, CacheType, Model, Options, Session, SplitPart, hub,
+};
 
 use crate::overrides::Override;
 use crate::placement::Placement;
@@ -143,9 +145,12 @@ pub struct Hardware {
     /// auto, cuda, vulkan, cpu or reference; auto never picks a software GPU
     #[arg(long, default_value = "auto")]
     backend: BackendChoice,
-    /// The GPU's number in `whip devices`
-    #[arg(long, value_name = "N")]
-    device: Option<usize>,
+    /// The GPU's number in `whip devices`. Several share the layers, as in 0,1 or cuda0,vulkan1
+    #[arg(long, value_name = "N", value_parser = gpus)]
+    device: Option<Gpus>,
+    /// Each GPU's share of the layers, as in 3,1; also spelled -ts [default: by their memory]
+    #[arg(long, value_name = "SHARES", value_parser = shares)]
+    tensor_split: Option<Shares>,
     /// Use the CUDA kernels of an older card, from sm_75 to sm_90
     #[arg(long, value_name = "sm_NN", value_parser = compute_capability)]
     cuda_arch: Option<u32>,
@@ -158,12 +163,39 @@ pub struct Hardware {
     /// Make no buffer larger than this
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
     buffer_limit: Option<u32>,
-    /// Threads for the CPU backend [default, or below 1: one for each core]
+    /// Threads for work on the CPU [default, or below 1: one for each core]
     #[arg(short, long, value_parser = clap::value_parser!(i16).range(-1..=1024))]
     pub threads: Option<i16>,
     /// Optimizations to disable; `whip devices --switches` lists them
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     disable: Vec<String>,
+}
+
+/// Each with its backend, if that was named. A repeated flag replaces the whole list.
+#[derive(Clone)]
+struct Gpus(Vec<(Option<BackendChoice>, usize)>);
+
+#[derive(Clone)]
+struct Shares(Vec<f32>);
+
+fn gpus(list: &str) -> Result<Gpus, &'static str> {
+    let gpu = |name: &str| {
+        let backend = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        let index = name[backend.len()..].parse().ok()?;
+        let choice = match &backend.to_lowercase()[..] {
+            "" => None,
+            name @ ("cuda" | "vulkan") => name.parse().ok(),
+            _ => return None,
+        };
+        Some((choice, index))
+    };
+    let gpus = list.split(',').map(gpu).collect::<Option<_>>();
+    gpus.map(Gpus).ok_or("write it as in 0, or 0,1, or cuda0,vulkan1")
+}
+
+fn shares(list: &str) -> Result<Shares, &'static str> {
+    let shares = list.split([',', '/']).map(str::parse).collect::<Result<_, _>>();
+    shares.map(Shares).map_err(|_| "write it as in 3,1")
 }
 
 fn compute_capability(name: &str) -> Result<u32, &'static str> {
@@ -174,7 +206,22 @@ impl Hardware {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.backend = self.backend;
-        options.device = self.device;
+        // Shares alone are those of the first GPUs, and a GPU beyond their end has none.
+        let shares = self.tensor_split.as_ref().map(|Shares(shares)| shares);
+        let first = || (0..shares.map_or(0, Vec::len)).map(|index| (None, index)).collect();
+        let gpus: Vec<_> = self.device.clone().map_or_else(first, |Gpus(gpus)| gpus);
+        let part = |(n, (backend, index)): (usize, (Option<BackendChoice>, usize))| {
+            let mut part = SplitPart::new(backend.unwrap_or(self.backend), index);
+            part.share = shares.map(|shares| shares.get(n).copied().unwrap_or(0.0));
+            part
+        };
+        match &Vec::from_iter(gpus.into_iter().enumerate().map(part))[..] {
+            [only] if self.device.is_some() => {
+                (options.backend, options.device) = (only.backend, Some(only.device))
+            }
+            [] | [_] => {}
+            several => options.split = several.to_vec(),
+        }
         options.cuda_arch = self.cuda_arch;
         options.subgroup_size = self.subgroup_size;
         [options.memory_limit, options.buffer_limit] = [self.memory_limit, self.buffer_limit]

@@ -17,6 +17,9 @@ pub struct Placement {
     /// This many experts beyond those limits; alone, it implies --cpu-moe
     #[arg(long, value_name = "MIB")]
     moe_cache_mib: Option<u32>,
+    /// The CPU's share of what decoding would take over the bus, from 0 to 1 [default: as measured]
+    #[arg(long, value_name = "X")]
+    cpu_share: Option<f32>,
     /// Whether more weights move to host memory if the model does not fit
     #[arg(long, value_name = "on|off", default_value = "on", hide_possible_values = true)]
     #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
@@ -41,6 +44,7 @@ impl Placement {
             (true, ..) | (_, None, Some(_)) => usize::MAX,
             (_, layers, _) => layers.unwrap_or(0),
         };
+        offload.cpu_share = self.cpu_share;
         offload.expert_cache = (self.moe_cache_mib.unwrap_or(0) as usize) << 20;
     }
 }

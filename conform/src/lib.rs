@@ -31,6 +31,7 @@ mod random;
 mod routing;
 mod sampling;
 mod serving;
+mod split;
 mod tensors;
 
 use std::collections::BTreeSet;
@@ -188,6 +189,7 @@ fn cases() -> Vec<Case> {
         families::cases,
         bits::cases,
         offload::cases,
+        split::cases,
         sampling::cases,
         serving::cases,
         tensors::cases,

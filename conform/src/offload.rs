@@ -2,11 +2,12 @@
 
 use whipcrack_core::Error;
 use whipcrack_core::backend::Kind;
-use whipcrack_core::formats::Q4_0;
+use whipcrack_core::formats::{self, Q4_0, Q4_K, Q6_K};
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape};
 use whipcrack_core::plan::{Memory, Role, TRAFFIC};
 use whipcrack_models::random::random_tensor;
 use whipcrack_planner::{ExpertCache, Placement, Planner};
+use whipcrack_runtime::devices::differing_sums;
 use whipcrack_runtime::{Blueprint, Options, Sampling, Session, Traffic};
 
 use super::bits::differences;
@@ -14,7 +15,7 @@ use super::families::{all_logits, blueprint, differing, tokens};
 use super::{Case, Deviation, Subject};
 
 const STEPS: usize = 12;
-const SEQUENCES: usize = 4;
+pub(super) const SEQUENCES: usize = 4;
 
 pub(super) fn cases() -> Vec<Case> {
     let case = |family: &'static str, limits: &'static [Limit]| {
@@ -22,8 +23,14 @@ pub(super) fn cases() -> Vec<Case> {
             against_resident(subject, family, limits)
         })
     };
+    let sums = formats::ALL.iter().filter(|format| format.quantized().is_some()).map(|&format| {
+        let check = move |it: &Subject| Ok(differing(differing_sums(&*it.backend, format)?));
+        let is_common = [&Q4_K, &Q6_K].contains(&format);
+        Case::new(format!("bits/the CPU's share of a matvec, {}", format.name), check)
+            .only(if is_common { |it| it.backend.can_pin() && it.thorough } else { is_card })
+    });
     use Limit::{CachedFifths, DeviceLayers};
-    vec![
+    let others = [
         Case::new("bits/a cache of experts under random routing", random_routing)
             .only(|subject| subject.backend.can_pin()),
         case("granitemoe", &[CachedFifths(3), DeviceLayers(0)])
@@ -32,10 +39,11 @@ pub(super) fn cases() -> Vec<Case> {
         case("qwen35moe", &[CachedFifths(3), DeviceLayers(1)]).only(is_card),
         case("gemma4moe", &[CachedFifths(3), DeviceLayers(0)]).only(is_card),
         case("llama", &[DeviceLayers(1)]).only(is_card),
-    ]
+    ];
+    sums.chain(others).collect()
 }
 
-fn is_card(subject: &Subject) -> bool {
+pub(super) fn is_card(subject: &Subject) -> bool {
     subject.backend.can_pin() && subject.backend.device().kind > Kind::Processor
 }
 
@@ -60,21 +68,28 @@ fn against_resident(subject: &Subject, family: &str, limits: &[Limit]) -> Result
         .map(|(bytes, _)| bytes)
         .sum();
     let (expected, mut count) = (logits(resident)?.0, 0);
-    for &limit in limits {
-        let (actual, traffic) = logits(planned(&|Options { offload, .. }| match limit {
-            Limit::CachedFifths(fifths) => {
-                offload.host_expert_layers = usize::MAX;
-                offload.expert_cache = expert_bytes * fifths / 5;
+    // A measured share begins with a trial, whose runs take turns with and without the CPU.
+    let shares = if is_card(subject) { &[None, Some(0.0), Some(0.8)][..] } else { &[None] };
+    for (&limit, &share) in limits.iter().flat_map(|it| shares.iter().map(move |share| (it, share)))
+    {
+        let blueprint = planned(&|Options { offload, .. }| {
+            offload.cpu_share = share;
+            match limit {
+                Limit::CachedFifths(fifths) => {
+                    offload.host_expert_layers = usize::MAX;
+                    offload.expert_cache = expert_bytes * fifths / 5;
+                }
+                Limit::DeviceLayers(layers) => offload.device_layers = Some(layers),
             }
-            Limit::DeviceLayers(layers) => offload.device_layers = Some(layers),
-        })?)?;
+        })?;
+        let (actual, traffic) = logits(blueprint)?;
         count += differences(&expected, &actual) + usize::from(traffic.bytes == 0);
     }
     Ok(differing(count))
 }
 
 /// Of a long prompt and the steps after it, then of short prompts and batches of each size.
-fn logits(blueprint: Blueprint) -> Result<(Vec<f32>, Traffic), Error> {
+pub(super) fn logits(blueprint: Blueprint) -> Result<(Vec<f32>, Traffic), Error> {
     let mut session = Session::load(blueprint)?;
     let mut logits = all_logits(&mut session, STEPS)?;
     let mut sequences = Vec::new();
@@ -105,7 +120,8 @@ fn random_routing(subject: &Subject) -> Result<Deviation, Error> {
     let resident = planner.plan(g.finish(None)?, Role::Decode, Counts::all(ROWS))?;
     let cache = ExpertCache { stacks: vec!["stack".into()], slots: ROWS * SLOTS };
     let cached =
-        Placement { pinned: ["stack".into()].into(), caches: vec![cache] }.apply(&resident)?;
+        Placement { pinned: ["stack".into()].into(), caches: vec![cache], ..Placement::default() }
+            .apply(&resident)?;
 
     let mut executor = subject.backend.load(&[resident, cached], &|_| ())?;
     let x = Vec::from_iter((0..ROWS * width).map(|_| rng.f32().to_bits()));

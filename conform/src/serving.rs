@@ -2,8 +2,11 @@
 
 use super::bits::differences;
 use super::families::{PREDICTABLE, differing, session, tokens};
+use super::offload::is_card;
+use super::split::doubled;
 use super::{Case, Deviation, Subject};
 use whipcrack_core::Error;
+use whipcrack_core::backend::Kind;
 use whipcrack_runtime::{Event, Options, Request, Sampling, Scheduler, Statistics};
 
 /// Room for the longest request, and not for two that share nothing.
@@ -27,12 +30,29 @@ pub(super) fn cases() -> Vec<Case> {
         case("its own drafts", PREDICTABLE, Drafter::Lookup),
         swapping("gemma4"),
         swapping(PREDICTABLE),
+        Case::new(
+            "bits/requests in a crowd over several devices, with its own drafts",
+            |subject| {
+                Ok(differing(
+                    crowd(&doubled(subject), PREDICTABLE, Drafter::Lookup, &requests(1, 7))?.0,
+                ))
+            },
+        )
+        .only(|subject| subject.backend.device().kind != Kind::Software),
+        Case::new("bits/requests in a crowd with weights in host memory, qwen35moe", |subject| {
+            Ok(differing(
+                crowd(subject, "qwen35moe", Drafter::LookupWithOffload, &requests(2, 7))?.0,
+            ))
+        })
+        .only(is_card),
     ]
 }
 
 #[derive(Clone, Copy)]
 enum Drafter {
     Lookup,
+    /// The same, with no layer on the device, against a model that is.
+    LookupWithOffload,
     Model(&'static str),
 }
 
@@ -110,6 +130,10 @@ fn crowd(
 
     let mut scheduler = match drafter {
         Drafter::Lookup => Scheduler::new(model),
+        Drafter::LookupWithOffload => Scheduler::new(session(subject, family, |options| {
+            tight(options);
+            (options.offload.device_layers, options.offload.cpu_share) = (Some(1), Some(0.5));
+        })?),
         Drafter::Model(draft) => {
             Scheduler::with_draft_model(model, session(subject, draft, tight)?)
         }

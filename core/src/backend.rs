@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::graph::{Counts, Element};
-use crate::plan::{Home, Plan, Role};
+use crate::plan::{Allocation, Home, Plan, Role, Step, SumOrder};
 use crate::transfer::Span;
 
 /// Runs that may be submitted and not yet waited for.
@@ -31,6 +31,16 @@ pub trait Backend: Send + Sync {
     /// host's.
     fn can_pin(&self) -> bool {
         false
+    }
+
+    /// Where the plans go within it, in a few lines for people, if it is more than one device.
+    fn placement(&self, _plans: &[Arc<Plan>]) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The order of the sums of a step that is a matvec, if it states one.
+    fn matvec_order(&self, _plan: &Plan, _step: &Step) -> Option<SumOrder> {
+        None
     }
 
     /// The bytes of the device's memory that are taken now, if the driver can tell.
@@ -70,6 +80,11 @@ pub trait Executor: Send {
     /// The same for [reads](Self::read).
     fn read_all(&mut self, spans: Vec<Span<&mut [u32]>>) -> Result<(), Error> {
         spans.into_iter().try_for_each(|it| self.read(it.state, it.offset, it.words))
+    }
+
+    /// The contents of [pinned](Home::Pinned) weights.
+    fn pinned(&self, _weights: &Allocation) -> Option<&[u8]> {
+        None
     }
 
     /// Starts a run of the n-th plan. At most [`IN_FLIGHT`] may be waiting for [`Executor::wait`].

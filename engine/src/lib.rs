@@ -38,7 +38,7 @@ pub use whipcrack_runtime::devices::{devices, profiles, switches};
 pub use whipcrack_runtime::{
     BackendChoice, Blueprint, CacheType, DryBreakers, Event, Finish, Footprint, Generation,
     LogProbabilities, Model, Offload, Options, Request, Running, Sampling, Scheduler, Sequence,
-    Session, Statistics, StepTime, Traffic, Tuned, completion, tensor, tune,
+    Session, SplitPart, Statistics, StepTime, Traffic, Tuned, completion, tensor, tune,
 };
 #[doc(hidden)]
 pub use whipcrack_runtime::{measure, tensor_operators};

@@ -21,7 +21,6 @@ mod fetch;
 mod grid;
 mod lanes;
 mod matvec;
-mod order;
 mod rows;
 mod selection;
 #[cfg(test)]
@@ -37,12 +36,12 @@ pub use experts::{ExpertTiles, by_pair, results_per_row, routing_constants};
 pub use grid::{Grid, Workspace, largest_divisor};
 pub use lanes::Lanes;
 pub use matvec::{MAX_MATVEC_ROWS, Matvec};
-pub use order::{Fold, Grouping, SumOrder};
 pub use rows::RowLayout;
 pub use selection::Selection;
 pub use weights::{Matrix, factor_of, has_minimum, has_sub_blocks, segment_workgroups};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Fan, Matmul, Plan, Step};
+pub use whipcrack_core::plan::{Fold, Grouping, SumOrder};
 
 /// The threads in most workgroups. Every device allows as many.
 pub const THREADS: usize = 256;

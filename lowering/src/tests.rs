@@ -34,6 +34,7 @@ fn plan(rows: usize, buffers: [(Element, usize); 2], kernel: Kernel) -> Plan {
         |(element, width)| Buffer { rows: Dim::TOKENS, width, element, home: Home::Scratch(0) };
     let role = Role::Decode;
     Plan {
+        handovers: Vec::new(),
         graph: Arc::new(Builder::default().finish(None).unwrap()),
         role,
         capacity: Counts::all(rows),

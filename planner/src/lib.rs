@@ -9,6 +9,7 @@
 
 mod grid;
 mod lower;
+mod partition;
 mod passes;
 mod placement;
 mod rewrite;
@@ -18,8 +19,9 @@ mod target;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use partition::{Partition, cut_points};
 pub use passes::{PASSES, Pass};
-pub use placement::{ExpertCache, Placement, is_cacheable};
+pub use placement::{ExpertCache, Placement, is_cacheable, is_shareable};
 use whipcrack_core::backend::Capabilities;
 use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Counts, Graph};
@@ -54,7 +56,8 @@ impl Planner {
             }
         }
         let (buffers, steps, result) = lower::lower(&graph, target);
-        let mut plan = Plan { graph: source, role, capacity, buffers, steps, result };
+        let mut plan =
+            Plan { graph: source, role, capacity, buffers, steps, result, handovers: Vec::new() };
         for pass in &self.passes {
             match pass.stage {
                 Stage::Graph(_) => continue,

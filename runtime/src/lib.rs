@@ -20,7 +20,7 @@ mod tuning;
 
 pub use blueprint::{Blueprint, Footprint};
 pub use model::Model;
-pub use options::{BackendChoice, CacheType, Offload, Options};
+pub use options::{BackendChoice, CacheType, Offload, Options, SplitPart};
 pub use sampling::{DryBreakers, LogProbabilities, Sampling};
 pub use scheduler::{Event, Finish, Generation, Request, Running, Scheduler, Statistics};
 pub use session::{Routes, Session, StepTime, Traffic};

@@ -13,6 +13,8 @@ pub struct Options {
     pub backend: BackendChoice,
     /// The backend's device, by its [index](whipcrack_core::backend::Device::index); by default the best.
     pub device: Option<usize>,
+    /// Several GPUs that take the layers in this order, in place of that one; none by default.
+    pub split: Vec<SplitPart>,
     /// Positions in the KV cache, shared by all sequences. By default, the model's training length
     /// up to 8192, halved until it fits the device.
     pub context: Option<usize>,
@@ -42,7 +44,7 @@ pub struct Options {
     /// Whether routers keep a [record](crate::Session::routes), for one sequence.
     #[doc(hidden)]
     pub trace_routes: bool,
-    /// Threads for the CPU backend; by default one for each core.
+    /// Threads for the CPU backend, or for the CPU's [share](Offload::cpu_share); by default one for each core.
     pub threads: Option<usize>,
     /// A compute capability, such as 86, whose kernels and schedules CUDA is to use on a newer card.
     pub cuda_arch: Option<u32>,
@@ -68,6 +70,7 @@ impl Default for Options {
         Self {
             backend: BackendChoice::Auto,
             device: None,
+            split: Vec::new(),
             context: None,
             key_type: CacheType::F16,
             value_type: CacheType::F16,
@@ -115,6 +118,10 @@ pub struct Offload {
     /// [`Options::chunk`] grows up to this while there is room, as each chunk takes the weights over
     /// the bus again.
     pub largest_chunk: usize,
+    /// The CPU's share, from 0 to 1, of what a decode step would take over the bus: the rows of
+    /// matrices, and the gates and ups of experts that are not cached. By default it follows the
+    /// measured speeds of both.
+    pub cpu_share: Option<f32>,
 }
 
 impl Default for Offload {
@@ -125,7 +132,27 @@ impl Default for Offload {
             host_expert_layers: 0,
             expert_cache: 0,
             largest_chunk: 4096,
+            cpu_share: None,
         }
+    }
+}
+
+/// One of the GPUs of an [`Options::split`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SplitPart {
+    /// What runs it.
+    pub backend: BackendChoice,
+    /// Its [index](whipcrack_core::backend::Device::index).
+    pub device: usize,
+    /// Its share of the weights, relative to the others'. Unless all have one, shares follow memory.
+    pub share: Option<f32>,
+}
+
+impl SplitPart {
+    /// With no share of its own.
+    pub fn new(backend: BackendChoice, device: usize) -> Self {
+        Self { backend, device, share: None }
     }
 }
 

@@ -1,10 +1,12 @@
 // Gives each expert that the rows chose a slot in their cache.
 //
 // The n-th miss trades places with the n-th lowest of the cached experts that were not chosen. Both
-// find their ranks by counting the keys below their own.
+// find their ranks by counting the keys below their own. Misses rank from the highest score down, and
+// those beyond the number to be admitted stay as they are.
 
 // What a use adds to a score, which thus stays below 2^18.
 const USE: u32 = 1u << 12u;
+const MAX_SCORE: u32 = (1u << 18u) - 1u;
 // A key is an expert's kind, then its score, then its number.
 const VICTIM: u32 = 0u;
 const MISS: u32 = 1u;
@@ -33,14 +35,14 @@ fn kernel() {
         let score: u32 = old - (old + 31u) / 32u + select(0u, USE, is_chosen);
         let kind: u32 = select(select(VICTIM, MISS, is_chosen), OTHER, is_chosen == is_cached);
         table[SCORES + expert] = score;
-        table[MISSES + expert] = u32(kind == MISS);
-        atomicStore(&keys[expert], kind << 29u | score << 11u | expert);
+        table[MISSES + expert] = 0u;
+        atomicStore(&keys[expert], kind << 29u | select(score, MAX_SCORE - score, kind == MISS) << 11u | expert);
         if kind == MISS { atomicAdd(&miss_count, 1u); }
     }
     workgroupBarrier();
 
     // Where each of this thread's experts finds its new place.
-    let misses: u32 = atomicLoad(&miss_count);
+    let misses: u32 = admitted(atomicLoad(&miss_count));
     var partners: array<u32, EACH>;
     for (var i: u32 = 0u; i < EACH; i++) {
         let expert: u32 = i * THREADS + thread;
@@ -55,6 +57,7 @@ fn kernel() {
         }
         if rank >= misses { continue; }
         places[select(misses, 0u, kind == MISS) + rank] = table[OFFSETS + expert] + expert;
+        table[MISSES + expert] = u32(kind == MISS);
         partners[i] = select(0u, misses, kind == MISS) + rank;
     }
     workgroupBarrier();

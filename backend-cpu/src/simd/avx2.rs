@@ -12,8 +12,16 @@ const CACHE_LINE: usize = 64;
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy)]
 pub struct Avx2 {
-    /// Whether it also has the dot products of AVX-512 VNNI. They give the same sums in fewer steps.
-    vnni: bool,
+    /// The dot products that it also has, if any. They give the same sums in fewer steps.
+    vnni: Option<Vnni>,
+}
+
+/// The two encodings of one instruction. Zen 4 and Ice Lake have only the first, and Intel's Core
+/// processors since Alder Lake only the second.
+#[derive(Clone, Copy)]
+enum Vnni {
+    Avx512,
+    Avx,
 }
 
 impl Avx2 {
@@ -21,7 +29,9 @@ impl Avx2 {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        let vnni = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
+        let evex = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
+        let vex = is_x86_feature_detected!("avxvnni");
+        let vnni = vex.then_some(Vnni::Avx).or(evex.then_some(Vnni::Avx512));
         present.then_some(Self { vnni })
     }
 }
@@ -103,6 +113,21 @@ impl Simd for Avx2 {
             cast(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, last), order))
         }
 
+        fn deinterleave(records: [Words; 4]) -> [Words; 4] {
+            // With records four apart in the halves of a vector, it is a 4 by 4 transpose in each.
+            let [a, b, c, d, e, f, g, h]: [__m128i; LANES] = cast(records);
+            let (a, b) = (_mm256_set_m128i(e, a), _mm256_set_m128i(f, b));
+            let (c, d) = (_mm256_set_m128i(g, c), _mm256_set_m128i(h, d));
+            let low = [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)];
+            let high = [_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)];
+            cast([
+                _mm256_unpacklo_epi64(low[0], low[1]),
+                _mm256_unpackhi_epi64(low[0], low[1]),
+                _mm256_unpacklo_epi64(high[0], high[1]),
+                _mm256_unpackhi_epi64(high[0], high[1]),
+            ])
+        }
+
         fn insert(onto: Words, words: Words, from: usize, to: usize, mask: u32) -> Words {
             let distance = _mm256_set1_epi32(from.abs_diff(to) as i32);
             let moved = if from < to {
@@ -124,10 +149,10 @@ impl Simd for Avx2 {
         // SAFETY: `self` exists, so the instructions were detected, and it knows about VNNI.
         unsafe {
             // Narrower codes gain nothing from it, as their pairs seldom need widening.
-            let sums = if self.vnni && bits == 8 {
-                by_quads(codes, x, bits)
-            } else {
-                by_pairs(codes, x, bits)
+            let sums = match self.vnni.filter(|_| bits == 8) {
+                Some(Vnni::Avx512) => by_quads::<false>(codes, x, bits),
+                Some(Vnni::Avx) => by_quads::<true>(codes, x, bits),
+                None => by_pairs(codes, x, bits),
             };
             cast(_mm256_cvtepi32_ps(sums))
         }
@@ -170,17 +195,25 @@ unsafe fn by_pairs(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
 }
 
 /// # Safety
-/// The processor must have AVX-512 VNNI and VL.
+/// The processor must have AVX-VNNI for `VEX`, and else AVX-512 VNNI and VL.
 #[inline(always)]
-unsafe fn by_quads(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
+unsafe fn by_quads<const VEX: bool>(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
     // The intrinsic would not inline into kernels compiled for AVX2, and would need copies of them.
     #[inline]
     #[target_feature(enable = "avx2")]
-    unsafe fn add(mut sums: __m256i, (unsigned, signed): (__m256i, __m256i)) -> __m256i {
+    unsafe fn add<const VEX: bool>(
+        mut sums: __m256i,
+        (unsigned, signed): (__m256i, __m256i),
+    ) -> __m256i {
         // SAFETY: the caller vouches for the instruction, which touches only these registers.
         unsafe {
-            asm!("vpdpbusd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) unsigned, in(ymm_reg) signed,
-                options(nomem, nostack, preserves_flags));
+            if VEX {
+                asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) unsigned,
+                    in(ymm_reg) signed, options(nomem, nostack, preserves_flags));
+            } else {
+                asm!("vpdpbusd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) unsigned,
+                    in(ymm_reg) signed, options(nomem, nostack, preserves_flags));
+            }
         }
         sums
     }
@@ -188,7 +221,7 @@ unsafe fn by_quads(codes: &[Words], x: &[u32], bits: usize) -> __m256i {
     unsafe {
         let mut sums = [_mm256_setzero_si256(); 2];
         for n in 0..codes.len() {
-            sums[n % 2] = add(sums[n % 2], operands(codes[n], x[n], bits));
+            sums[n % 2] = add::<VEX>(sums[n % 2], operands(codes[n], x[n], bits));
         }
         _mm256_add_epi32(sums[0], sums[1])
     }
@@ -208,7 +241,7 @@ mod tests {
             let codes: [Words; 8] = lanes(|n| lanes(|i| noise(72 * seed + 8 * n + i) & mask));
             // Activations are never -128.
             let x: [u32; 8] = lanes(|n| noise(72 * seed + 64 + n) | 0x0101_0101);
-            for simd in [found, Avx2 { vnni: false }] {
+            for simd in [found, Avx2 { vnni: None }] {
                 assert_eq!(simd.dot(&codes, &x, bits), Portable.dot(&codes, &x, bits));
             }
         }

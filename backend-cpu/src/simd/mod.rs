@@ -103,6 +103,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
         lanes(|i| u32::from_le_bytes(words[i].map(|word| word as u8)))
     }
 
+    /// The first word of each of eight records of four, then the second, and so on.
+    #[inline(always)]
+    fn deinterleave(self, records: [Words; 4]) -> [Words; 4] {
+        let records: [[u32; 4]; LANES] = cast(records);
+        [0, 1, 2, 3].map(|word| lanes(|i| records[i][word]))
+    }
+
     /// `onto`, with the bits of `words` moved from bit `from` to bit `to` and masked.
     #[inline(always)]
     fn insert(self, onto: Words, words: Words, from: usize, to: usize, mask: u32) -> Words {

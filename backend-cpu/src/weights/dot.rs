@@ -31,8 +31,11 @@ struct Chunk<'a> {
     /// For each group of a unit.
     scales: [&'a [Floats]; 2],
     mins: Option<[&'a [Floats]; 2]>,
-    /// For each unit, one for each sum.
+    /// For each unit, one for each of the `rows`.
     x: &'a [Unit],
+    rows: usize,
+    /// Where the first unit's sums are.
+    first_sum: usize,
     /// Where to prefetch, and how far that moves with each unit.
     ahead: (*const u8, usize),
 }
@@ -47,44 +50,14 @@ impl Weights {
         x: &[Unit],
         sums: &mut [Floats],
     ) {
-        let (tile, units, rows) = (self.tile(tile), self.width() / UNIT, sums.len());
-        let (ahead, pace) = (tile.as_ptr().wrapping_add(LOOKAHEAD), tile.len() / units);
-        let mut computed = Vec::new();
-        sums.fill([0.0; LANES]);
-        for first in (0..units).step_by(CHUNK) {
-            let units = first..units.min(first + CHUNK);
-            let fields = self.evaluate(simd, scratch, tile, units.clone());
-            let last = self.groups - 1;
-            let chunk = Chunk {
-                codes: self.codes(tile, units.clone(), &fields, &mut computed),
-                scales: [fields.output(0), fields.output(last)],
-                mins: self
-                    .has_mins
-                    .then(|| [fields.output(self.groups), fields.output(self.groups + last)]),
-                x: &x[first * rows..units.end * rows],
-                ahead: (ahead.wrapping_add(first * pace), pace),
-            };
-            macro_rules! add {
-                ($planes:expr, $table:expr, $groups:expr) => {
-                    simd.enter(
-                        #[inline(always)]
-                        || chunk.add(simd, sums, ($planes, $table), $groups),
-                    )
-                };
-            }
-            // Common widths get a copy of the kernel in which they are constants.
-            match (self.planes(), self.table, self.groups) {
-                ([8], None, 1) => add!(&[8], None, 1),
-                ([8], None, 2) => add!(&[8], None, 2),
-                ([4, 2], None, 2) => add!(&[4, 2], None, 2),
-                ([4, 1], None, 1) => add!(&[4, 1], None, 1),
-                ([4], None, 1) => add!(&[4], None, 1),
-                ([4], Some(table), 1) => add!(&[4], Some(table), 1),
-                ([2, 1], None, 2) => add!(&[2, 1], None, 2),
-                ([2], None, 2) => add!(&[2], None, 2),
-                (planes, table, groups) => add!(planes, table, groups),
-            }
-        }
+        let tile = self.tile(tile);
+        self.dot_tile::<false>(
+            simd,
+            scratch,
+            (tile, tile.as_ptr().wrapping_add(LOOKAHEAD)),
+            x,
+            sums,
+        );
     }
 
     /// Sets each of `sums` to the dot products of a tile of floats with one of the rows `x`.
@@ -150,6 +123,79 @@ impl Weights {
                 out.iter_mut()
                     .zip(codes)
                     .for_each(|(out, &code)| *out = scale * f32::from(code) - min);
+            }
+        }
+    }
+}
+
+impl Weights<()> {
+    /// A GPU's partial sums, each for every row of `x`, of one of its tiles. The next is prefetched.
+    pub fn partial_sums(
+        &self,
+        simd: impl Simd,
+        [staging, scratch]: &mut [Scratch; 2],
+        records: &[u8],
+        x: &[Unit],
+        sums: &mut [Floats],
+    ) {
+        let tile = staging.take(records.len());
+        simd.enter(
+            #[inline(always)]
+            || self.layout.interleave(simd, records, tile),
+        );
+        self.dot_tile::<true>(simd, scratch, (tile, records.as_ptr_range().end), x, sums);
+    }
+}
+
+impl<Tiles> Weights<Tiles> {
+    /// Takes a tile, and as much memory to prefetch. `AS_GPU`, it rounds as a GPU's matvec does, and
+    /// the units go to the sets of `sums` in turn.
+    fn dot_tile<const AS_GPU: bool>(
+        &self,
+        simd: impl Simd,
+        scratch: &mut Scratch,
+        (tile, ahead): (&[u8], *const u8),
+        x: &[Unit],
+        sums: &mut [Floats],
+    ) {
+        let units = self.width() / UNIT;
+        let (rows, pace) = (x.len() / units, tile.len() / units);
+        let mut computed = Vec::new();
+        sums.fill([0.0; LANES]);
+        for first in (0..units).step_by(CHUNK) {
+            let units = first..units.min(first + CHUNK);
+            let fields = self.evaluate(simd, scratch, tile, units.clone());
+            let last = self.groups - 1;
+            let chunk = Chunk {
+                codes: self.codes(tile, units.clone(), &fields, &mut computed),
+                scales: [fields.output(0), fields.output(last)],
+                mins: self
+                    .has_mins
+                    .then(|| [fields.output(self.groups), fields.output(self.groups + last)]),
+                rows,
+                first_sum: first * rows % sums.len(),
+                x: &x[first * rows..units.end * rows],
+                ahead: (ahead.wrapping_add(first * pace), pace),
+            };
+            macro_rules! add {
+                ($planes:expr, $table:expr, $groups:expr) => {
+                    simd.enter(
+                        #[inline(always)]
+                        || chunk.add::<AS_GPU>(simd, sums, ($planes, $table), $groups),
+                    )
+                };
+            }
+            // Common widths get a copy of the kernel in which they are constants.
+            match (self.planes(), self.table, self.groups) {
+                ([8], None, 1) => add!(&[8], None, 1),
+                ([8], None, 2) => add!(&[8], None, 2),
+                ([4, 2], None, 2) => add!(&[4, 2], None, 2),
+                ([4, 1], None, 1) => add!(&[4, 1], None, 1),
+                ([4], None, 1) => add!(&[4], None, 1),
+                ([4], Some(table), 1) => add!(&[4], Some(table), 1),
+                ([2, 1], None, 2) => add!(&[2, 1], None, 2),
+                ([2], None, 2) => add!(&[2], None, 2),
+                (planes, table, groups) => add!(planes, table, groups),
             }
         }
     }
@@ -249,45 +295,68 @@ fn add_floats<const N: usize>(
 
 impl Chunk<'_> {
     #[inline(always)]
-    fn add(self, simd: impl Simd, sums: &mut [Floats], coding: Coding, groups: usize) {
-        if let [sum] = sums {
-            // A lone sum stays in a register.
-            let mut local = [*sum];
-            self.add_units(simd, &mut local, coding, groups);
-            *sum = local[0];
-        } else {
-            self.add_units(simd, sums, coding, groups);
+    fn add<const AS_GPU: bool>(
+        self,
+        simd: impl Simd,
+        sums: &mut [Floats],
+        coding: Coding,
+        groups: usize,
+    ) {
+        match (self.rows, sums) {
+            (1, sums) if AS_GPU => self.add_units::<true>(simd, sums, 1, coding, groups),
+            (_, [sum]) => {
+                // A lone sum stays in a register.
+                let mut local = [*sum];
+                self.add_units::<AS_GPU>(simd, &mut local, 1, coding, groups);
+                *sum = local[0];
+            }
+            (rows, sums) => self.add_units::<AS_GPU>(simd, sums, rows, coding, groups),
         }
     }
 
     #[inline(always)]
-    fn add_units(self, simd: impl Simd, sums: &mut [Floats], coding: Coding, groups: usize) {
+    fn add_units<const AS_GPU: bool>(
+        self,
+        simd: impl Simd,
+        sums: &mut [Floats],
+        rows: usize,
+        coding: Coding,
+        groups: usize,
+    ) {
         let (bits, size) = (coding.0.iter().sum::<usize>(), UNIT / 4 / groups);
         let wide = if coding.1.is_some() { 8 } else { bits };
-        let (ahead, pace) = self.ahead;
-        let units = self.codes.chunks_exact(bits).zip(self.x.chunks_exact(sums.len()));
+        let ((ahead, pace), mut first) = (self.ahead, if AS_GPU { self.first_sum } else { 0 });
+        let units = self.codes.chunks_exact(bits).zip(self.x.chunks_exact(rows));
         for (unit, (words, x)) in (0..self.scales[0].len()).zip(units) {
             // A unit's share of the fields is at most another word.
             simd.prefetch(ahead.wrapping_add(unit * pace), (bits + 1) * size_of::<Words>());
             let codes = unpack(simd, words, coding);
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
-            for (x, sum) in x.iter().zip(&mut *sums) {
-                let mut dot = simd.mul(scales[0], simd.dot(&codes[..size], &x.codes[..size], wide));
-                if groups == 2 {
-                    dot = simd.mul_add(
-                        scales[1],
-                        simd.dot(&codes[size..], &x.codes[size..], wide),
-                        dot,
-                    );
-                }
-                *sum = simd.mul_add(dot, [x.scale; LANES], *sum);
+            for (x, sum) in x.iter().zip(&mut sums[first..]) {
+                let (low, scale) =
+                    (simd.dot(&codes[..size], &x.codes[..size], wide), [x.scale; LANES]);
+                let (a, b) = if groups == 2 {
+                    let high = simd.dot(&codes[size..], &x.codes[size..], wide);
+                    match AS_GPU {
+                        true => (simd.mul_add(scales[0], low, simd.mul(scales[1], high)), scale),
+                        false => (simd.mul_add(scales[1], high, simd.mul(scales[0], low)), scale),
+                    }
+                } else if AS_GPU {
+                    (simd.mul(scales[0], scale), low)
+                } else {
+                    (simd.mul(scales[0], low), scale)
+                };
+                *sum = simd.mul_add(a, b, *sum);
                 if let Some(mins) = mins {
                     *sum = simd.mul_add(mins[0], [x.offsets[groups - 1]; LANES], *sum);
                     if groups == 2 {
                         *sum = simd.mul_add(mins[1], [x.offsets[2]; LANES], *sum);
                     }
                 }
+            }
+            if AS_GPU {
+                first = if first + rows == sums.len() { 0 } else { first + rows };
             }
         }
     }

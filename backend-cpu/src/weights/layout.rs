@@ -4,11 +4,12 @@
 //! all eight rows is one vector. Fields come first, each byte or half word a strand of its own, and then
 //! unit after unit the words of the planes. A tile of floats is a vector for each column.
 
+use bytemuck::{bytes_of, pod_read_unaligned};
 use rayon::prelude::*;
 use whipcrack_core::packing::{Packing, Stream, UNIT};
 use whipcrack_core::tensor::Tensor;
 
-use crate::simd::LANES;
+use crate::simd::{LANES, Portable, Simd, Words};
 
 pub struct Layout {
     pub packing: Packing,
@@ -76,25 +77,51 @@ impl Layout {
         self.packing.repack(tensor, 0..tensor.rows(), tiles);
         tiles.par_chunks_mut(self.packing.tile_bytes).for_each_init(Vec::new, |records, tile| {
             (*tile).clone_into(records);
-            for strand in &self.strands {
-                let count = self.packing.width / UNIT / strand.stream.units;
-                match strand.bytes {
-                    1 => strand.copy::<1>(records, count, tile),
-                    2 => strand.copy::<2>(records, count, tile),
-                    _ => strand.copy::<4>(records, count, tile),
+            self.interleave(Portable, records, tile);
+        });
+    }
+
+    /// Cuts the records of one of [`Packing`]'s tiles into strands.
+    #[inline(always)]
+    pub fn interleave(&self, simd: impl Simd, records: &[u8], tile: &mut [u8]) {
+        for strands in self.strands.chunk_by(|a, b| a.stream == b.stream) {
+            let Strand { stream, bytes, at, stride, .. } = strands[0];
+            let len = self.packing.width / UNIT / stream.units * stream.bytes * LANES;
+            let records = &records[stream.offset..][..len];
+            // The four words of a plane's record become neighbouring vectors.
+            if (stream.bytes, bytes) == (16, 4) && strands[3].at == at + 3 * size_of::<Words>() {
+                const BYTES: usize = size_of::<[Words; 4]>();
+                for (rows, vectors) in
+                    records.as_chunks::<BYTES>().0.iter().zip(tile[at..].chunks_mut(stride))
+                {
+                    vectors[..BYTES]
+                        .copy_from_slice(bytes_of(&simd.deinterleave(pod_read_unaligned(rows))));
+                }
+                continue;
+            }
+            for strand in strands {
+                match (stream.bytes, bytes) {
+                    (1, _) => strand.copy::<1>(records, 1, tile),
+                    (2, 2) => strand.copy::<2>(records, 2, tile),
+                    (8, 4) => strand.copy::<4>(records, 8, tile),
+                    (record, 2) => strand.copy::<2>(records, record, tile),
+                    (record, _) => strand.copy::<4>(records, record, tile),
                 }
             }
-        });
+        }
     }
 }
 
 impl Strand {
-    fn copy<const BYTES: usize>(&self, records: &[u8], count: usize, tile: &mut [u8]) {
-        let records = records[self.stream.offset..].chunks(self.stream.bytes * LANES).take(count);
-        for (rows, vector) in records.zip(tile[self.at..].chunks_mut(self.stride)) {
+    /// `record` is the stream's size, as a constant where it is a common one.
+    #[inline(always)]
+    fn copy<const BYTES: usize>(&self, records: &[u8], record: usize, tile: &mut [u8]) {
+        let first = self.in_record.min(record - BYTES);
+        let vectors = tile[self.at..].chunks_mut(self.stride);
+        for (rows, vector) in records.chunks_exact(record * LANES).zip(vectors) {
             let lanes: &mut [[u8; BYTES]] = &mut vector.as_chunks_mut().0[..LANES];
             for (row, lane) in lanes.iter_mut().enumerate() {
-                lane.copy_from_slice(&rows[row * self.stream.bytes + self.in_record..][..BYTES]);
+                lane.copy_from_slice(&rows[row * record + first..][..BYTES]);
             }
         }
     }

@@ -18,9 +18,9 @@ use crate::simd::LANES;
 use fields::Fields;
 use layout::Layout;
 
-/// A matrix in tiles.
-pub struct Weights {
-    tiles: MmapMut,
+/// A matrix in tiles; or with `()` for those, what it takes to read a GPU's.
+pub struct Weights<Tiles = MmapMut> {
+    tiles: Tiles,
     layout: Layout,
     /// Gives each unit's scales, its minimums and any codes that lie in no plane, or else each float.
     fields: Fields,
@@ -40,7 +40,27 @@ impl Weights {
     pub fn new(tensor: &Tensor, mut tiles: MmapMut) -> Self {
         let layout = Layout::new(Packing::new(tensor.format, tensor.width(), LANES));
         layout.fill(tensor, &mut tiles);
-        let (fields, groups, has_mins) = match Decoder::of(tensor.format) {
+        Self::with(layout, tiles)
+    }
+
+    fn tile(&self, tile: usize) -> &[u8] {
+        let size = self.layout.packing.tile_bytes;
+        &self.tiles[tile * size..][..size]
+    }
+}
+
+impl Weights<()> {
+    /// For weights of this packing, whose tiles must have a row for each lane.
+    pub fn of(packing: &Packing) -> Self {
+        assert_eq!(packing.tile_rows, LANES);
+        Self::with(Layout::new(packing.clone()), ())
+    }
+}
+
+impl<Tiles> Weights<Tiles> {
+    fn with(layout: Layout, tiles: Tiles) -> Self {
+        let format = layout.packing.format;
+        let (fields, groups, has_mins) = match Decoder::of(format) {
             Decoder::Floats(weights) => (Fields::new(&layout, &weights[..1]), 0, false),
             Decoder::Codes { scales, mins, codes } => {
                 let computed = if layout.planes.is_empty() { &codes[..] } else { &[] };
@@ -48,7 +68,7 @@ impl Weights {
                 (Fields::new(&layout, &outputs), scales.len(), !mins.is_empty())
             }
         };
-        let table = tensor.format.quantized().and_then(|quantized| match quantized.levels {
+        let table = format.quantized().and_then(|quantized| match quantized.levels {
             Levels::Even { .. } | Levels::Vectors(_) => None,
             Levels::Table(table) => Some(table),
         });
@@ -58,10 +78,5 @@ impl Weights {
     /// Weights in a row.
     pub fn width(&self) -> usize {
         self.layout.packing.width
-    }
-
-    fn tile(&self, tile: usize) -> &[u8] {
-        let size = self.layout.packing.tile_bytes;
-        &self.tiles[tile * size..][..size]
     }
 }

@@ -90,7 +90,10 @@ fn run<'b, 'c>(
 fn hooks<'b>(scope: Scope<'b, '_>, kernel: &'b Kernel, schedule: &Schedule) {
     let segments: Vec<(usize, &[Store])> = match kernel {
         Kernel::Rows(_) => return,
-        Kernel::Admit(admit) => return scope.value_hook("chosen", 2, &admit.choice.expert),
+        Kernel::Admit(admit) => {
+            scope.value_hook("admitted", 1, &admit.admitted);
+            return scope.value_hook("chosen", 2, &admit.choice.expert);
+        }
         Kernel::Fetch(Fetch { choice, cache, place, .. }) => {
             let none = &0_u32.into();
             scope.value_hook("chosen", 2, choice.as_ref().map_or(none, |choice| &choice.expert));

@@ -74,7 +74,7 @@ impl Job<'_> {
 
     /// A step lasts as long as its busiest multiprocessor. Where that has an odd number of
     /// full-width tiles, two blocks cannot halve them, so one wide block takes them all.
-    fn matvec_geometry(&self, matmul: &Matmul) -> Matvec {
+    pub(super) fn matvec_geometry(&self, matmul: &Matmul) -> Matvec {
         let matvec = self.lowering.matvec(matmul);
         let busiest = matvec.workgroups_per_row().div_ceil(self.arch.processors);
         if matvec.columns < WARP || busiest.is_multiple_of(2) || busiest > MAX_ROUNDS {

@@ -12,7 +12,7 @@ use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Element, NO_PICK};
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Home, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, TopK,
+    Allocation, ArgMax, Home, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
 };
 use whipcrack_lowering::{
     BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair, intern,
@@ -110,6 +110,14 @@ pub(crate) fn launches(plan: &Plan, arch: Arch) -> Vec<Launch> {
         written.extend(step.kernel.writes().into_iter().map(|id| plan[id].allocation()));
     }
     launches
+}
+
+/// See [`Backend::matvec_order`](whipcrack_core::backend::Backend::matvec_order).
+pub(crate) fn matvec_order(plan: &Plan, step: &Step, arch: Arch) -> Option<SumOrder> {
+    let (step, written) = (&by_pair(step), &BTreeSet::new());
+    let Kernel::Matmul(matmul) = &step.kernel else { return None };
+    let lowering = Lowering { plan, step, device: arch.device() };
+    Some(Job { plan, step, arch, lowering, written }.matvec_geometry(matmul).order)
 }
 
 /// The distinct signatures among some launches, and the place of each launch's among them.

@@ -59,8 +59,12 @@ pub static ROWS: &[Row] = &[
         "-ncmoe --n-cpu-moe N $N_CPU_MOE", "--moe-cache-mib MIB", "-fit --fit WHEN $FIT"],
         "They limit how much [stays on the GPU](large-models.md), and are seldom needed. `-ngl 0` selects the CPU."),
     honoured(&["-dev --device NAME $DEVICE"],
-        "Name one device, as in `CUDA0` or `Vulkan1`, or `none` for the CPU. `whip devices` lists them.")
+        "Name devices as in `CUDA0` or `CUDA0,Vulkan1`, or `none` for the CPU. `whip devices` lists them.")
         .by(values::device),
+    honoured(&["-ts --tensor-split SHARES $TENSOR_SPLIT"],
+        "[Several GPUs](large-models.md#several-gpus) are used only if this or `--device` names them."),
+    honoured(&["--moe-cache-cpu-share X"], "It is `--cpu-share`, which serves dense models too.")
+        .beside("--cpu-share").by(|_, share| words(&format!("--cpu-share={share}"))),
     honoured(&["-mg --main-gpu N $MAIN_GPU"], "0 leaves the choice to us, and any other is `--device N`.")
         .beside("--device")
         .by(|_, index| if index == "0" { Effect::Ignore } else { words(&format!("--device={index}")) }),
@@ -132,7 +136,7 @@ pub static ROWS: &[Row] = &[
         "--check-tensors", "--warmup", "--no-warmup"],
         "The file is always mapped, and each backend lays out its own weights."),
     ignored(&["-sm --split-mode MODE", "-kvo --kv-offload", "--op-offload", "-nopo --no-op-offload",
-        "-bs --backend-sampling"], "One device does all the work."),
+        "-bs --backend-sampling"], "A layer's work is done where its weights are."),
     ignored(&["-fitt --fit-target MIB", "-fitc --fit-ctx N"],
         "Fitting keeps its own reserve and context. `--memory-limit` and `-c` set others."),
     ignored(&["-tb --threads-batch N", "--threads-http N", "-C --cpu-mask MASK", "-Cr --cpu-range RANGE",
@@ -170,9 +174,9 @@ pub static ROWS: &[Row] = &[
         "--no-log-timestamps", "-lv --verbosity --log-verbosity N"],
         "The log holds warnings and a server's requests, or everything with `-v`."),
 
-    unapplied(&["-ncffn --n-cpu-ffn N", "--moe-cache-cpu-share X", "-ot --override-tensor RULES $OVERRIDE_TENSOR",
-        "-nkvo --no-kv-offload", "-ts --tensor-split SHARES $TENSOR_SPLIT"],
-        "One device does all the work, and weights that do not fit it stay in host memory."),
+    unapplied(&["-ncffn --n-cpu-ffn N", "-ot --override-tensor RULES $OVERRIDE_TENSOR",
+        "-nkvo --no-kv-offload"],
+        "Weights that do not fit stay in host memory, and the KV cache stays on the GPU."),
     unapplied(&["-otd --override-tensor-draft --spec-draft-override-tensor RULES", "-cmoed --cpu-moe-draft --spec-draft-cpu-moe",
         "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe N"], "A draft model stays on the device whole."),
     unapplied(&["-mm --mmproj FILE $MMPROJ", "-mmu --mmproj-url URL $MMPROJ_URL"], "The model takes only text."),

@@ -81,7 +81,7 @@ fn a_refusal_names_the_flag_as_it_was_given() {
         ("serve --image a", "--image is not supported. The model takes only text"),
         ("serve --typical-p 0.9", "--typical-p 0.9 is not supported"),
         ("serve --samplers temperature;top_k;top_p;min_p", "The order is always"),
-        ("serve -dev CUDA0,CUDA1", "Name one device"),
+        ("serve -dev SYCL0", "Name devices as in"),
         ("serve -ngl -c 1", "-ngl needs a value"),
         ("bench -p 1-9+0", "a range must rise"),
         ("bench -p 9-1", "a range must rise"),

@@ -64,13 +64,14 @@ pub fn expand_ranges(list: &str) -> Result<String, &'static str> {
     Ok(items.join(","))
 }
 
-/// Our own number, or llama.cpp's `CUDA0`, `Vulkan1` or `none`.
+/// Our own number, or llama.cpp's `CUDA0`, `Vulkan1`, a list of those, or `none`.
 pub fn device(_: &str, name: &str) -> Effect {
     let name = name.to_lowercase();
     let (backend, index) =
         name.split_at(name.find(|c: char| c.is_ascii_digit()).unwrap_or(name.len()));
     match (backend, index.parse::<usize>()) {
         ("", _) => Effect::Keep,
+        ("cuda" | "vulkan", _) if name.contains(',') => Effect::Keep,
         ("auto", _) => Effect::Ignore,
         ("none" | "cpu", _) => words("--backend=cpu"),
         ("cuda" | "vulkan", Ok(index)) => words(&format!("--backend={backend} --device={index}")),

@@ -170,7 +170,8 @@ pub enum Element {
     /// f16. Finite values saturate.
     F16,
     /// Activations quantized to int8, with an f32 scale for each [`UNIT`]: its largest magnitude
-    /// over 127. A unit takes 48 bytes, laid out as the backend likes. Only matmuls read these.
+    /// over 127. A unit takes 48 bytes: the codes, the scale, and three words that are the
+    /// backend's. Only matmuls read these.
     Q8,
     /// The blocks of a quantized format, for KV caches, in a [`PlanarRow`]. Only attention reads
     /// these.

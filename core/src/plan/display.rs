@@ -125,8 +125,11 @@ impl fmt::Display for Kernel {
                 cache.iter().try_for_each(|(cache, block)| write!(f, "{cache}[{block}] or "))?;
                 writeln!(f, "{source}[col]")
             }
-            Self::Admit(Admit { choice, slots, table }) => {
-                writeln!(f, "admit to the {slots} slots of {table}\n  {choice}")
+            Self::Admit(Admit { choice, admitted, slots, table }) => {
+                writeln!(
+                    f,
+                    "admit {admitted} of col misses to the {slots} slots of {table}\n  {choice}"
+                )
             }
         }
     }

@@ -61,8 +61,10 @@ impl Fetch {
 /// points more often than evicting the least recently used.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Admit {
-    /// The experts that must be cached after it.
+    /// The experts that are to be cached after it.
     pub choice: Choice,
+    /// How many of `Col` misses are admitted after all, those with the highest scores first.
+    pub admitted: Expr,
     /// The experts that the cache holds.
     pub slots: usize,
     /// A column for each expert, and the rows below. Zeros mean that the first experts are cached.

@@ -7,6 +7,8 @@
 mod display;
 mod error;
 mod fetch;
+mod handover;
+mod order;
 mod routing;
 mod step;
 mod verify;
@@ -16,6 +18,8 @@ use std::sync::Arc;
 
 pub use error::Error;
 pub use fetch::{Admit, Choice, Fetch, TRAFFIC};
+pub use handover::{Handover, HostPart};
+pub use order::{Fold, Grouping, SumOrder};
 pub use routing::{Fan, Routing, TopK};
 pub use step::{
     ArgMax, Attention, DeltaRule, Gather, Kernel, Largest, Matmul, Operand, RowLoop, Segment, Step,
@@ -55,6 +59,8 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The state whose rows [`Executor::wait`](crate::backend::Executor::wait) returns.
     pub result: Option<BufferId>,
+    /// Its matvecs of which the host can compute a share, in order.
+    pub handovers: Vec<Handover>,
 }
 
 /// A matrix in the backend's memory, row after row with no padding unless it is packed.

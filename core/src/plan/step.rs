@@ -324,7 +324,7 @@ impl Kernel {
                 let cached = cache.as_mut().map(|(_, block)| block);
                 chosen.into_iter().chain(cached).chain([place]).collect()
             }
-            Self::Admit(admit) => vec![&mut admit.choice.expert],
+            Self::Admit(admit) => vec![&mut admit.choice.expert, &mut admit.admitted],
         }
     }
 

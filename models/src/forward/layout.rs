@@ -30,6 +30,11 @@ pub mod state {
     pub const ROUTE: [&str; 3] = ["scores", "picks", "imposed"];
     /// How the name of all state that a layer declares begins.
     pub const OF_LAYER: &str = "blk.";
+
+    /// The layer that a tensor or a state of this name belongs to, if any.
+    pub fn layer_of(name: &str) -> Option<usize> {
+        name.strip_prefix(OF_LAYER)?.split_once('.')?.0.parse().ok()
+    }
 }
 
 /// What a session has decided about its memory.

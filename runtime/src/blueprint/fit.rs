@@ -9,7 +9,7 @@ use whipcrack_planner::Placement;
 
 use super::offload::{Inventory, host_room};
 use super::{Blueprint, Footprint};
-use crate::devices::DEVICE_TABLES;
+use crate::devices::{DEVICE_TABLES, host_agrees};
 use crate::{Error, Model, Options};
 
 const SMALLEST_DEFAULT_CONTEXT: usize = 512;
@@ -72,6 +72,7 @@ impl Blueprint {
                 "multi-token prediction is off to fit the device, at some cost in speed"
             );
         }
+        blueprint.placement.extend(blueprint.backend.placement(&blueprint.plans));
         blueprint.placement.iter().for_each(|line| tracing::info!("{line}"));
         Ok(blueprint)
     }
@@ -198,7 +199,10 @@ impl Fit<'_> {
         let workspace = blueprint.backend.footprint(&blueprint.plans) - on_device(&blueprint.plans);
         let mut bytes = inventory.excluded(&self.options.offload);
         loop {
-            let placement = inventory.shed(bytes, host_room);
+            let mut placement = inventory.shed(bytes, host_room);
+            if self.options.offload.cpu_share != Some(0.0) {
+                inventory.share(&mut placement, |format| host_agrees(&blueprint.backend, format));
+            }
             let plans = placed(&blueprint.plans, &placement)?;
             // Staging memory takes back some of what was shed.
             let excess = (on_device(&plans) + workspace).saturating_sub(room);

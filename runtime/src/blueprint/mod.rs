@@ -11,13 +11,14 @@ mod work;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use whipcrack_core::backend::{Backend, Device};
+use whipcrack_core::backend::{Backend, Device, Executor, Filled};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_models::forward::state;
 
 pub(crate) use self::winners::{Winners, shape};
 pub(crate) use self::work::Work;
+use crate::devices::shared::{self, HostOptions};
 use crate::devices::{self, TUNING};
 use crate::{Error, Model, Offload, Options};
 
@@ -53,6 +54,7 @@ pub struct Blueprint {
     pub(crate) host_tables: Vec<Tensor>,
     /// See [`Options::host_cache`].
     pub(crate) host_cache: usize,
+    host: HostOptions,
     /// See [`Self::placement`].
     placement: Vec<String>,
     window: Option<usize>,
@@ -118,6 +120,11 @@ impl Blueprint {
     #[doc(hidden)]
     pub fn plans(&self) -> &[Arc<Plan>] {
         &self.plans
+    }
+
+    /// Compiles and uploads the plans.
+    pub(crate) fn load(&self, filled: &Filled) -> Result<Box<dyn Executor>, Error> {
+        Ok(shared::load(&*self.backend, &self.plans, self.host, filled)?)
     }
 
     /// The most rows of a prompt's run.

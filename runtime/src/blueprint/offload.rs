@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
-use whipcrack_core::plan::{Home, Kernel, Plan};
-use whipcrack_models::forward::state;
-use whipcrack_planner::{ExpertCache, Placement, is_cacheable};
+use whipcrack_core::formats::Format;
+use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, Role};
+use whipcrack_models::forward::state::layer_of;
+use whipcrack_planner::{ExpertCache, Placement, is_cacheable, is_shareable};
 
 use crate::Offload;
 
@@ -20,6 +21,8 @@ pub(super) struct Inventory {
     /// Those that are only looked up.
     tables: Vec<String>,
     layers: Vec<Layer>,
+    /// The formats of the weights of each decode matmul that the host could share in, by name.
+    shareable: Vec<BTreeMap<String, &'static Format>>,
 }
 
 #[derive(Clone, Default)]
@@ -47,10 +50,20 @@ impl Inventory {
     /// The head and the block for multi-token prediction are not among the `layers`. Every step reads
     /// them, and no staging memory would be smaller than the head.
     pub fn of(plans: &[Arc<Plan>], layers: usize) -> Self {
-        let mut inventory = Self { tables: Vec::new(), layers: vec![Layer::default(); layers] };
+        let mut inventory = Self { layers: vec![Layer::default(); layers], ..Self::default() };
         let mut multiplied = Vec::new();
         let steps = plans.iter().flat_map(|plan| plan.steps.iter().map(move |step| (plan, step)));
         for (plan, step) in steps {
+            if let (Role::Decode, Kernel::Matmul(matmul)) = (plan.role, &step.kernel) {
+                let operands = matmul.segments.iter().flat_map(|segment| &segment.operands);
+                let weights = operands.map(|operand| &plan[operand.weights]);
+                let format = |weights: &Buffer| {
+                    let (tensor, _) =
+                        weights.home.packed().filter(|_| is_shareable(matmul, weights))?;
+                    Some((tensor.name.clone(), tensor.format))
+                };
+                inventory.shareable.extend(weights.map(format).collect::<Option<BTreeMap<_, _>>>());
+            }
             for buffer in step.kernel.operands().into_iter().map(|id| &plan[id]) {
                 let Home::Packed(tensor, _) = &buffer.home else { continue };
                 let (name, bytes) = (tensor.name.clone(), buffer.bytes(plan.capacity));
@@ -94,7 +107,7 @@ impl Inventory {
     /// too, so no more layers share the loss than `host_room` allows.
     pub fn shed(&self, bytes: usize, host_room: usize) -> Placement {
         let mut placement =
-            Placement { pinned: self.tables.iter().cloned().collect(), caches: vec![] };
+            Placement { pinned: self.tables.iter().cloned().collect(), ..Placement::default() };
         let (mut layers, mut pinned) = (Vec::new(), 0);
         for layer in self.layers.iter().filter(|layer| layer.experts > 0) {
             let is_ample = pinned * (5 - AMPLE_FIFTHS) >= 5 * bytes;
@@ -118,6 +131,22 @@ impl Inventory {
             placement.pinned.insert(name.clone());
         }
         placement
+    }
+
+    /// Lets the host share in the matmuls whose pinned weights all have formats that it `agrees` on.
+    pub fn share(
+        &self,
+        placement: &mut Placement,
+        mut agrees: impl FnMut(&'static Format) -> bool,
+    ) {
+        let mut verdicts: BTreeMap<&str, bool> = BTreeMap::new();
+        for weights in &self.shareable {
+            let pinned = weights.iter().filter(|(name, _)| placement.pinned.contains(*name));
+            if pinned.clone().all(|(_, it)| *verdicts.entry(it.name).or_insert_with(|| agrees(it)))
+            {
+                placement.shared.extend(pinned.map(|(name, _)| name.clone()));
+            }
+        }
     }
 
     /// What is where, in a line for each kind of weights.
@@ -146,17 +175,18 @@ impl Inventory {
             Vec::from_iter(matrices.filter(|(name, _)| is_pinned(name)).map(|(_, size)| size));
         if !sizes.is_empty() {
             lines.push(format!(
-                "{} other matrices: {} MiB in host memory, which cross the bus in every step",
+                "{} other matrices: {} MiB in host memory, which are read in every step",
                 sizes.len(),
                 sizes.into_iter().sum::<usize>() >> 20,
             ));
         }
+        if !placement.shared.is_empty() {
+            lines.push(
+                "in decoding, the CPU multiplies by a share of them where that is faster".into(),
+            );
+        }
         lines
     }
-}
-
-fn layer_of(name: &str) -> Option<usize> {
-    name.strip_prefix(state::OF_LAYER)?.split_once('.')?.0.parse().ok()
 }
 
 /// The bytes that the host can give without swapping, if it tells.

@@ -10,6 +10,7 @@ use whipcrack_planner::Planner;
 
 use super::mtp::Mtp;
 use super::{Blueprint, graph};
+use crate::devices::shared::HostOptions;
 use crate::devices::{DRAFT_BACKOFF, DRAFT_VOCABULARY, RUN_AHEAD};
 use crate::model::Equations;
 use crate::state::{Budget, Capacity, ring_for};
@@ -59,6 +60,11 @@ impl Blueprint {
                 )));
             }
         }
+        if let Some(share) = options.offload.cpu_share.filter(|it| !(0.0..=1.0).contains(it)) {
+            return Err(Error::Invalid(format!(
+                "the CPU's share must be from 0 to 1, not {share}"
+            )));
+        }
         let reduced =
             if options.enables(DRAFT_VOCABULARY) { REDUCED_VOCABULARY } else { usize::MAX };
         let token = |name: &str| {
@@ -79,6 +85,7 @@ impl Blueprint {
             turn_ends: ["eos", "eot"].into_iter().flat_map(token).map(|id| id as u32).collect(),
             host_tables: Vec::new(),
             host_cache: options.host_cache,
+            host: HostOptions { threads: options.threads, share: options.offload.cpu_share },
             placement: Vec::new(),
             window: model.config.sliding.as_ref().map(|sliding| sliding.window),
             chunk: options.chunk,

@@ -1,6 +1,10 @@
 //! Finding and opening backends. Nothing else in the runtime names one.
 
+mod agreement;
+mod balance;
 mod self_test;
+pub mod shared;
+mod split;
 mod switches;
 
 use std::slice;
@@ -10,7 +14,9 @@ pub(crate) use whipcrack_backend_cpu::read_bandwidth;
 use whipcrack_backend_cpu::{Cpu, Reference};
 use whipcrack_core::backend::{self, Backend, Device, Kind};
 
+pub use self::agreement::{differing_sums, host_agrees};
 pub use self::self_test::{first_sound, open_trusted};
+pub use self::split::Split;
 pub use self::switches::*;
 use crate::{BackendChoice, Error, Options};
 
@@ -82,6 +88,9 @@ pub fn profiles() -> Vec<&'static str> {
 /// Opens the options' backend with no self-test.
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
     options.disabled.iter().try_for_each(|name| check_switch(name))?;
+    if !options.split.is_empty() {
+        return open_split(options, open);
+    }
     let asked = match options.backend {
         BackendChoice::Auto | BackendChoice::Vulkan if options.profile.is_some() => {
             return Ok((api("vulkan")?.open)(0, options, false)?);
@@ -111,6 +120,35 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>, Error> {
     }
 }
 
+/// Opens each GPU of the options' split that has a share.
+fn open_split(
+    options: &Options,
+    open: fn(&Options) -> Result<Arc<dyn Backend>, Error>,
+) -> Result<Arc<dyn Backend>, Error> {
+    let shares: Option<Vec<f32>> = options.split.iter().map(|part| part.share).collect();
+    let is_usable = |shares: &Vec<f32>| {
+        shares.iter().all(|share| (0.0..f32::INFINITY).contains(share))
+            && shares.iter().any(|&it| it > 0.0)
+    };
+    if !shares.as_ref().is_none_or(is_usable) {
+        return Err(Error::Invalid(
+            "the devices' shares (-ts) must be zero or more, and not all zero".into(),
+        ));
+    }
+    let mut parts = Vec::new();
+    for part in options.split.iter().filter(|part| shares.is_none() || part.share != Some(0.0)) {
+        let (backend, device) = (part.backend, Some(part.device));
+        let backend = open(&Options { backend, device, split: Vec::new(), ..options.clone() })?;
+        let memory = backend.device().memory.map_or(1.0, |bytes| bytes as f64);
+        parts.push((backend, part.share.filter(|_| shares.is_some()).map_or(memory, f64::from)));
+    }
+    Ok(if parts.len() == 1 {
+        parts.remove(0).0
+    } else {
+        Arc::new(Split::new(parts, &options.disabled))
+    })
+}
+
 /// The CPU and each backend that has a GPU; or, where none has, the reference and the CPU.
 pub fn present() -> Vec<BackendChoice> {
     let apis = APIS.iter().filter(|api| !(api.devices)().is_empty());
@@ -124,7 +162,7 @@ pub fn present() -> Vec<BackendChoice> {
 pub fn paths(options: &Options, choices: &[BackendChoice]) -> Result<Vec<Arc<dyn Backend>>, Error> {
     let mut paths: Vec<Arc<dyn Backend>> = Vec::new();
     for &backend in if choices.is_empty() { slice::from_ref(&options.backend) } else { choices } {
-        add_paths(&Options { backend, ..options.clone() }, |path| {
+        add_paths(&Options { backend, ..options.clone() }, &mut |path| {
             if paths.iter().all(|known| known.device().to_string() != path.device().to_string()) {
                 paths.push(path);
             }
@@ -133,7 +171,14 @@ pub fn paths(options: &Options, choices: &[BackendChoice]) -> Result<Vec<Arc<dyn
     Ok(paths)
 }
 
-fn add_paths(options: &Options, mut add: impl FnMut(Arc<dyn Backend>)) -> Result<(), Error> {
+fn add_paths(options: &Options, add: &mut dyn FnMut(Arc<dyn Backend>)) -> Result<(), Error> {
+    for part in &options.split {
+        let (backend, device) = (part.backend, Some(part.device));
+        add_paths(&Options { backend, device, split: Vec::new(), ..options.clone() }, add)?;
+    }
+    if !options.split.is_empty() {
+        return Ok(());
+    }
     let first = open(options)?;
     if first.device().uuid.is_none() {
         // A GPU that is only planned for says why it cannot run: once, and not in every case.

@@ -6,11 +6,14 @@ use rayon::prelude::*;
 use whipcrack_core::backend::{self, Backend, Device};
 use whipcrack_core::cache::Cache;
 
-use super::{SELF_TEST, fallbacks, open};
+use super::{SELF_TEST, fallbacks, open, open_split};
 use crate::{Error, Options, probes};
 
 /// Opens the options' backend on the first of its kernel paths that passes.
 pub fn open_trusted(options: &Options) -> Result<Arc<dyn Backend>, Error> {
+    if !options.split.is_empty() {
+        return open_split(options, open_trusted);
+    }
     let backend = open(options)?;
     if backend.device().uuid.is_none() || !options.enables(SELF_TEST) {
         return Ok(backend);

@@ -64,7 +64,7 @@ impl Session {
 
     /// Compiles and uploads what is planned.
     pub fn load(blueprint: Blueprint) -> Result<Self, Error> {
-        let executor = blueprint.backend.load(&blueprint.plans, &|_| ())?;
+        let executor = blueprint.load(&|_| ())?;
         Ok(Self::loaded(blueprint, executor))
     }
 

@@ -21,11 +21,11 @@ impl Session {
             }
             Home::Scratch(_) | Home::State(_) | Home::Staged(..) => 0,
         };
-        let (backend, plans) = (&blueprint.backend, &blueprint.plans);
-        let total = Memory::of(plans).0.values().map(|(_, home)| bytes(home)).sum();
+        let total = Memory::of(&blueprint.plans).0.values().map(|(_, home)| bytes(home)).sum();
         let (sender, receiver) = mpsc::channel();
         let executor = thread::scope(|scope| {
-            let load = move || backend.load(plans, &|home| _ = sender.send(bytes(home)));
+            let blueprint = &blueprint;
+            let load = move || blueprint.load(&|home| _ = sender.send(bytes(home)));
             let (loader, mut done) = (scope.spawn(load), 0);
             progress(done, total);
             for more in receiver.into_iter().filter(|&more| more > 0) {

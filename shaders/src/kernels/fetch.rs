@@ -32,6 +32,7 @@ impl Job<'_> {
         source.constants(&constants);
         source.bind("table", Binding::Buffer(admit.table), "u32");
         hooks::value(&mut source, CHOSEN, &admit.choice.expert);
+        hooks::value(&mut source, "admitted(col: u32) -> u32", &admit.admitted);
         source.include(skeleton!("admit"));
         source.launch("admit", grid)
     }

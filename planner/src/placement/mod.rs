@@ -9,6 +9,10 @@
 //! | Chooses no more experts than their cache has slots | In the cache, after an [`Admit`] and a [`Fetch`] of the misses |
 //! | Has many rows | In staging memory, which is filled beside the steps before it |
 //! | Is any other | In staging memory, filled just before it with the experts that it chose, or with all |
+//!
+//! A decode step's matvecs may also leave a share of their weights to the host: see `share.rs`.
+
+mod share;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -22,6 +26,8 @@ use whipcrack_core::plan::{
     TRAFFIC,
 };
 use whipcrack_core::tensor::Tensor;
+
+pub use self::share::is_shareable;
 
 /// A step of more rows leaves few experts unchosen, and lasts long enough to hide a copy.
 const MOST_ROWS_ON_DEMAND: usize = 128;
@@ -37,6 +43,9 @@ pub struct Placement {
     pub pinned: BTreeSet<String>,
     /// Those of which the device keeps a part.
     pub caches: Vec<ExpertCache>,
+    /// Those of which the host may compute a share. They must be [shareable](is_shareable), and with a
+    /// stack must come all others that its matmul reads.
+    pub shared: BTreeSet<String>,
 }
 
 /// Room on the device for some of the experts of one router.
@@ -123,34 +132,59 @@ impl<'a> Placer<'a> {
     }
 
     fn through_cache(&mut self, mut step: Step, cache: &'a ExpertCache, choice: Choice) {
-        let (table, expert) = (self.table(cache), choice.expert.clone());
+        let (source, mut fetches) = (step_weights(matmul_of(&mut step))[0], None);
         if self.admitted.replace((cache, choice.clone())) != Some((cache, choice.clone())) {
-            let admit = Admit { choice: choice.clone(), slots: cache.slots, table };
-            self.plan.steps.push(beside(&step, Kernel::Admit(admit), true));
-            let experts = self.plan[table].width;
-            let is_hit =
-                Expr::load(table, Type::U32, Admit::MISSES, Var::Col).binary(Prim::Less, 1_u32);
-            for (n, stack) in cache.stacks.iter().enumerate() {
-                let source = self.pinned[stack];
-                let target = self.cached(source, cache);
-                let fetch = Fetch {
-                    choice: Some(choice.clone()),
-                    place: is_hit.select(experts, place_of(table, Var::Col.into())),
-                    ..self.whole(source, experts, target)
-                };
-                self.plan.steps.push(beside(&step, Kernel::Fetch(fetch), n == 0));
-            }
+            fetches = Some(self.admit(&step, cache, &choice));
         }
-        let Kernel::Matmul(Matmul { routing: Some(routing), segments, .. }) = &mut step.kernel
-        else {
+        let place = place_of(self.table(source, cache), choice.expert.clone());
+        let fetches = fetches.filter(|_| self.shares(&step, source));
+        if let Some(fetches) = fetches {
+            let is_cached = place.binary(Prim::Less, cache.slots);
+            self.share_experts(&mut step, fetches, &is_cached);
+        }
+        let Matmul { routing: Some(routing), segments, .. } = matmul_of(&mut step) else {
             unreachable!("only a routed matmul has a choice")
         };
-        routing.expert = place_of(table, expert);
+        routing.expert =
+            if fetches.is_some() { place.binary(Prim::Min, cache.slots - 1) } else { place };
         (routing.experts, routing.all_experts) = (cache.slots, cache.slots);
         for operand in &mut segments[0].operands {
             operand.weights = self.cached(operand.weights, cache);
         }
         self.plan.steps.push(step);
+    }
+
+    /// Adds the steps that bring a choice into a cache, and returns the index of their first fetch.
+    fn admit(&mut self, step: &Step, cache: &ExpertCache, choice: &Choice) -> usize {
+        let (mut tables, mut fetches) = (Vec::new(), Vec::new());
+        let own = if let Kernel::Matmul(matmul) = &step.kernel {
+            step_weights(matmul)
+        } else {
+            Vec::new()
+        };
+        for stack in &cache.stacks {
+            let source = self.pinned[stack];
+            let table = self.table(source, cache);
+            if !tables.contains(&table) {
+                let is_shared = own.contains(&source) && self.shares(step, source);
+                let admitted = if is_shared { self.admitted_misses() } else { Var::Col.into() };
+                let admit = Admit { choice: choice.clone(), admitted, slots: cache.slots, table };
+                self.plan.steps.push(beside(step, Kernel::Admit(admit), tables.is_empty()));
+                tables.push(table);
+            }
+            let (experts, target) = (self.plan[table].width, self.cached(source, cache));
+            let is_hit =
+                Expr::load(table, Type::U32, Admit::MISSES, Var::Col).binary(Prim::Less, 1_u32);
+            let fetch = Fetch {
+                choice: Some(choice.clone()),
+                place: is_hit.select(experts, place_of(table, Var::Col.into())),
+                ..self.whole(source, experts, target)
+            };
+            fetches.push(beside(step, Kernel::Fetch(fetch), fetches.is_empty()));
+        }
+        let first = self.plan.steps.len();
+        self.plan.steps.extend(fetches);
+        first
     }
 
     fn through_staging(&mut self, mut step: Step, weights: Vec<BufferId>, choice: Option<Choice>) {
@@ -163,7 +197,8 @@ impl<'a> Placer<'a> {
                 .or_insert_with(|| self.staging_fetch(source, number, choice.clone(), is_long));
             step.kernel.rename(&|id| if id == source { fetch.target } else { id });
         }
-        let fetches = Vec::from_iter(fetches.into_values());
+        let mut fetches = Vec::from_iter(fetches.into_values());
+        self.share_rows(&mut step, &mut fetches);
         if !(is_long && self.prefetch(&step, &fetches)) {
             let kernels = fetches.into_iter().map(Kernel::Fetch).enumerate();
             self.plan.steps.extend(kernels.map(|(n, kernel)| beside(&step, kernel, n == 0)));
@@ -185,7 +220,7 @@ impl<'a> Placer<'a> {
         let target = self.push(Buffer { home, ..self.plan[source] });
         let cache = self.cache_of(source).filter(|_| choice.is_some());
         let cache = cache.map(|cache| {
-            (self.cached(source, cache), place_of(self.table(cache), Var::Col.into()))
+            (self.cached(source, cache), place_of(self.table(source, cache), Var::Col.into()))
         });
         Fetch { choice: choice.filter(|_| !takes_all), cache, ..self.whole(source, blocks, target) }
     }
@@ -245,8 +280,12 @@ impl<'a> Placer<'a> {
         self.declare(Buffer { rows: Dim::Fixed(rows), home, ..self.plan[stack] })
     }
 
-    fn table(&mut self, cache: &ExpertCache) -> BufferId {
-        let (stack, _) = self.weights(self.pinned[&cache.stacks[0]]);
+    /// The stacks that the host shares in are not admitted at every miss, and so have their own.
+    fn table(&mut self, stack: BufferId, cache: &ExpertCache) -> BufferId {
+        let is_shared = |name: &String| self.placement.shared.contains(name);
+        let own = is_shared(&self.weights(stack).0.name);
+        let first = cache.stacks.iter().find(|name| is_shared(name) == own);
+        let (stack, _) = self.weights(self.pinned[first.expect("the stack is the cache's")]);
         self.state(format!("places of {}", stack.name), Admit::ROWS, stack.shape[0])
     }
 
@@ -269,6 +308,11 @@ impl<'a> Placer<'a> {
         self.plan.buffers.push(buffer);
         BufferId(self.plan.buffers.len() - 1)
     }
+}
+
+fn matmul_of(step: &mut Step) -> &mut Matmul {
+    let Kernel::Matmul(matmul) = &mut step.kernel else { unreachable!("only matmuls are placed") };
+    matmul
 }
 
 fn step_weights(matmul: &Matmul) -> Vec<BufferId> {

@@ -94,24 +94,26 @@ impl SumOrder {
             *partial = match self.within_run {
                 Fold::Serial => run.fold(*partial, &mut accumulate),
                 Fold::Tree => {
-                    *partial + Fold::Tree.sum(&Vec::from_iter(run.map(|n| accumulate(0.0, n))))
+                    let terms = Vec::from_iter(run.map(|n| accumulate(0.0, n)));
+                    *partial + Fold::Tree.apply(&terms, &|a, b| a + b)
                 }
             };
         }
-        self.combine(&partials)
+        self.combine(|n| partials[n], |a, b| a + b)
     }
 
-    /// Steps 3 and 4 alone, for a caller that has computed all the partial sums.
-    pub fn combine(&self, partials: &[f32]) -> f32 {
-        assert_eq!(partials.len(), self.partials);
+    /// Steps 3 and 4 alone, for a caller that has computed each partial sum, perhaps as a vector.
+    pub fn combine<T: Copy>(&self, partial: impl Fn(usize) -> T, add: impl Fn(T, T) -> T) -> T {
+        let mut members = Vec::new();
         let group_sum = |group: usize| {
-            let member = |n: usize| match self.grouping {
-                Grouping::Adjacent { size } => partials[group * size + n],
-                Grouping::Interleaved { groups } => partials[n * groups + group],
-            };
-            self.within_group.sum(&Vec::from_iter((0..self.group_size()).map(member)))
+            members.clear();
+            members.extend((0..self.group_size()).map(|n| match self.grouping {
+                Grouping::Adjacent { size } => partial(group * size + n),
+                Grouping::Interleaved { groups } => partial(n * groups + group),
+            }));
+            self.within_group.apply(&members, &add)
         };
-        self.across_groups.sum(&Vec::from_iter((0..self.groups()).map(group_sum)))
+        self.across_groups.apply(&Vec::from_iter((0..self.groups()).map(group_sum)), &add)
     }
 }
 
@@ -122,10 +124,6 @@ impl Fold {
             (Self::Tree, (low @ [_, ..], high)) => add(self.apply(low, add), self.apply(high, add)),
             _ => values.iter().copied().reduce(add).expect("a fold has a value"),
         }
-    }
-
-    fn sum(self, values: &[f32]) -> f32 {
-        self.apply(values, &|a, b| a + b)
     }
 }
 
