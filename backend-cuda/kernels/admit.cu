@@ -1,8 +1,8 @@
 // Gives each expert that the rows chose a slot in their cache.
 //
 // The n-th miss trades places with the n-th lowest of the cached experts that were not chosen. Both
-// find their ranks by counting the keys below their own. Misses rank from the highest score down, and
-// those beyond the number to be admitted stay as they are.
+// find their ranks by counting the keys below their own. Misses rank from the highest score down,
+// and those beyond the number to be admitted stay as they are.
 #include "epilogue.cuh"
 
 CONSTANT EXPERTS, SLOTS, CHOICES, OFFSETS, MISSES, SCORES;

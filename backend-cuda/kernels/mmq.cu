@@ -79,7 +79,8 @@ struct Mmq : Strips {
         for (u32 i = 0; i < ceil_div(TILE_M * pieces, THREADS); i++) {
             u32 item = i * THREADS + thread();
             u32 piece = first * (input_unit() / 16) + item % pieces;
-            if (item < TILE_M * pieces && (UNITS % DEPTH == 0 || piece < row_pieces)) {
+            if (item < TILE_M * pieces && has_row(item / pieces) &&
+                (UNITS % DEPTH == 0 || piece < row_pieces)) {
                 cp_async(to.input + item / pieces * input_stride() + item % pieces * 16,
                          input + 16 * u64(input_row(item / pieces) * row_pieces + piece));
             }

@@ -89,10 +89,9 @@ struct Strips {
 
     DEVICE bool has_row(u32 i) const { return (EXPERTS ? i : result_row(i)) < rows; }
     DEVICE u32 result_row(u32 i) const { return EXPERTS ? pairs()[i] : block_y() * TILE_M + i; }
-    // Past the batch, any row serves.
-    DEVICE u32 input_row(u32 i) const {
-        return EXPERTS ? pairs()[i] / RESULTS_PER_INPUT : min(result_row(i), rows - 1);
-    }
+    // Rows that a tile lacks get no input, and their sums are dropped. Copying one row in place of
+    // them all would have every block queue for the same lines of the L2 cache.
+    DEVICE u32 input_row(u32 i) const { return result_row(i) / (EXPERTS ? RESULTS_PER_INPUT : 1); }
 
     DEVICE bool paired() const { return segment_operands(segment) == 2; }
     DEVICE u32 matrix(u32 strip) const { return 2 * segment + (paired() ? strip % 2 : 0); }

@@ -102,7 +102,7 @@ INLINE void produce(const Strips &strips, const u8 *input) {
         UNROLL
         for (u32 i = 0; i < ceil_div(TILE_M * pieces, threads); i++) {
             const u32 token = i * (threads / pieces) + own / pieces;
-            if (token < TILE_M) {
+            if (token < TILE_M && strips.has_row(token) && stage < stages()) {
                 cp_async(input_panel(stage, piece / 8) + swizzled(token, piece % 8),
                          input + u64(strips.input_row(token)) * (64 * UNITS) + offset);
             }

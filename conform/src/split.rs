@@ -17,7 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
         let name = format!("bits/layers over several devices, {family}");
         Case::new(name, move |subject| against_whole(subject, family))
     };
-    let others = ["gemma4moe", "qwen35moe", "gpt-oss", "lfm2"];
+    let others = ["gemma3", "qwen35moe", "gpt-oss", "lfm2"];
     let others = others.map(|it| case(it).only(|it| it.backend.device().kind != Kind::Software));
     [case("granitemoe").lengthy()].into_iter().chain(others).collect()
 }

@@ -51,6 +51,11 @@ fn first_dimension() -> u32 {
     return group_id.z % (HEAD / SLICE) * SLICE;
 }
 
+// Which four of a cell's values this thread sums.
+fn own_four() -> u32 {
+    return (first_head() / GROUP * HEAD + first_dimension()) / 4u + min(thread % VALUE_LANES, SLICE / 4u - 1u);
+}
+
 fn own_item() -> u32 {
     return min(thread, ITEMS - 1u);
 }
@@ -113,8 +118,7 @@ fn attend(first: u32) -> Part {
         for (var k: u32 = 0u; k < 4u; k++) { own_keys[i][k] = fetch_key(cell_of(own_pages.x, first_key + k), eight); }
     }
     var own_values: array<vec2<u32>, VALUE_RUN>;
-    let four: u32 = (start + first_dimension()) / 4u + min(thread % VALUE_LANES, SLICE / 4u - 1u);
-    for (var k: u32 = 0u; k < VALUE_RUN; k++) { own_values[k] = fetch_value(cell_of(own_pages.y, first_value + k), four); }
+    for (var k: u32 = 0u; k < VALUE_RUN; k++) { own_values[k] = fetch_value(cell_of(own_pages.y, first_value + k), own_four()); }
 
     // A head's even vectors lie before its odd ones, so that a key's lanes read side by side.
     for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
@@ -141,11 +145,18 @@ fn fetch_key(cell: u32, eight: u32) -> vec4<u32> {
     return keys[cell * (CELL / 8u) + eight];
 }
 
-// Four f16, or else four codes and their scale.
+// Four f16, or else the words that hold four codes and their scale. Nothing touches those until the
+// keys are scored, so that nothing waits for them.
 fn fetch_value(cell: u32, four: u32) -> vec2<u32> {
     if !VALUES_QUANTIZED { return values[cell * (CELL / 4u) + four]; }
-    let words: vec3<u32> = fetch_codes(true, cell, four / 2u);
-    return vec2(select(words.x, words.y, four % 2u == 1u), words.z);
+    let first: u32 = cell * (VALUE_CELL_BYTES / 4u);
+    return vec2(value_words[first + four * VALUE_BITS / 8u], value_words[first + CELL * VALUE_BITS / 32u + four / 16u]);
+}
+
+fn decode_value(words: vec2<u32>) -> vec4<f32> {
+    if !VALUES_QUANTIZED { return widen(words.x, words.y); }
+    let codes: u32 = select(words.x, from_nibbles(words.x >> (own_four() % 2u * 4u)), has_nibbles(true));
+    return scaled(codes, unpack2x16float(words.y >> (own_four() / 8u % 2u * 16u)).x);
 }
 
 fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
@@ -210,10 +221,7 @@ fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>) {
     var sums: array<vec4<f32>, QUERIES>;
     for (var i: u32 = 0u; i < VALUE_RUN / 4u; i++) {
         var wide: array<vec4<f32>, 4>;
-        for (var k: u32 = 0u; k < 4u; k++) {
-            let value: vec2<u32> = own_values[4u * i + k];
-            if VALUES_QUANTIZED { wide[k] = decode_codes(value.xxy)[0]; } else { wide[k] = widen(value.x, value.y); }
-        }
+        for (var k: u32 = 0u; k < 4u; k++) { wide[k] = decode_value(own_values[4u * i + k]); }
         for (var q: u32 = 0u; q < QUERIES; q++) {
             if !serves(q) { continue; }
             let probabilities: vec4<f32> = weights[q * (SPLIT / 4u) + run * (VALUE_RUN / 4u) + i];

@@ -23,15 +23,19 @@ fn fetch_word(of_values: bool, at: u32) -> u32 {
     return key_words[at];
 }
 
+// The low nibbles as int8 codes. With 128 added, no byte borrows from the next as 8 is taken from it.
+fn from_nibbles(word: u32) -> u32 {
+    return ((word & 0x0f0f0f0fu) + 0x78787878u) ^ 0x80808080u;
+}
+
 // Two words of int8 codes, and the bits of their scale.
 fn fetch_codes(of_values: bool, cell: u32, eight: u32) -> vec3<u32> {
     let cell_bytes: u32 = select(KEY_CELL_BYTES, VALUE_CELL_BYTES, of_values);
     let first: u32 = cell * (cell_bytes / 4u);
     var codes: vec2<u32>;
     if has_nibbles(of_values) {
-        // With 128 added, no byte borrows from the next as 8 is taken from it.
-        let nibbles: vec2<u32> = (vec2(fetch_word(of_values, first + eight)) >> vec2(0u, 4u)) & vec2(0x0f0f0f0fu);
-        codes = (nibbles + 0x78787878u) ^ vec2(0x80808080u);
+        let word: u32 = fetch_word(of_values, first + eight);
+        codes = vec2(from_nibbles(word), from_nibbles(word >> 4u));
     } else if of_values {
         codes = value_codes[cell * (cell_bytes / 8u) + eight];
     } else {
@@ -43,7 +47,14 @@ fn fetch_codes(of_values: bool, cell: u32, eight: u32) -> vec3<u32> {
 
 fn decode_codes(words: vec3<u32>) -> array<vec4<f32>, 2> {
     let scale: f32 = unpack2x16float(words.z).x;
-    return array(vec4<f32>(unpack4xI8(words.x)) * scale, vec4<f32>(unpack4xI8(words.y)) * scale);
+    return array(scaled(words.x, scale), scaled(words.y, scale));
+}
+
+// Four int8 codes times an f16 scale, exactly. Converting integers is slow, so each code becomes
+// the low byte of an f16, which is then 1152 more.
+fn scaled(codes: u32, scale: f32) -> vec4<f32> {
+    let pairs: vec2<u32> = (vec2(codes, codes >> 8u) & vec2(0x00ff00ffu)) ^ vec2(0x64806480u);
+    return fma(widen(pairs.x, pairs.y).xzyw, vec4(scale), vec4(-1152.0 * scale));
 }
 
 // A scale that was rounded up can carry the largest int8 past the range of f16.

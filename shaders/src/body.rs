@@ -71,6 +71,15 @@ impl<'s, 'p> Body<'s, 'p> {
             Node::Var(Var::Acc(n)) => (self.acc)(*n, lane),
             Node::Var(Var::Word(n)) => format!("words[{n}]"),
             Node::Var(var) => var.to_string(),
+            // Drivers do not know that `col` is aligned, and would repeat all that follows from this.
+            Node::Apply(Prim::Div, args)
+                if lane > 0
+                    && args[0] == Var::Col.into()
+                    && self.run.is_power_of_two()
+                    && Lanes::are_uniform(expr, self.run as u32) =>
+            {
+                self.value(expr, 0)
+            }
             Node::Load(buffer, index) => {
                 let stored = self.load(*buffer, index, lane);
                 self.define(ty, format!("{ty}({stored})"))

@@ -74,8 +74,8 @@ impl Inspect {
                 )?;
                 if needs.host > 0 {
                     writeln!(out, "\nIt also pins {} of host memory:", size(needs.host))?;
-                    blueprint.placement().iter().try_for_each(|line| writeln!(out, "  {line}"))?;
                 }
+                blueprint.placement().iter().try_for_each(|line| writeln!(out, "  {line}"))?;
             }
             Err(error) => writeln!(out, "\nIt cannot run: {error}")?,
         }

@@ -76,7 +76,7 @@ impl Split {
             let miss = |&at: &usize| before(free[at]).abs_diff((share * total as f64) as usize);
             let at = (0..spare).min_by_key(miss).ok_or_else(|| {
                 Error::Unavailable(format!(
-                    "this model's layers can be spread over at most {} devices; name fewer",
+                    "too many devices for this model: the most that its layers go over is {}",
                     points.len() + 1
                 ))
             })?;
@@ -149,22 +149,16 @@ impl Backend for Split {
     }
 
     fn load(&self, plans: &[Arc<Plan>], filled: &Filled) -> Result<Box<dyn Executor>, Error> {
-        let load =
-            |((_, stages), (backend, _)): ((usize, Vec<Stage>), &(Arc<dyn Backend>, f64))| {
-                let plans = plans_of(&stages);
-                let state = |(allocation, (bytes, _))| match allocation {
-                    Allocation::State(name) => Some((name, bytes)),
-                    _ => None,
-                };
-                let states = Memory::of(&plans).0.into_iter().filter_map(state).collect();
-                Ok(Part { executor: backend.load(&plans, filled)?, stages, states })
+        let mut parts = Vec::new();
+        for ((_, stages), (backend, _)) in self.stages(plans)?.into_iter().zip(&self.parts) {
+            let plans = plans_of(&stages);
+            let state = |(allocation, (bytes, _))| match allocation {
+                Allocation::State(name) => Some((name, bytes)),
+                _ => None,
             };
-        let parts = self
-            .stages(plans)?
-            .into_iter()
-            .zip(&self.parts)
-            .map(load)
-            .collect::<Result<_, Error>>()?;
+            let states = Memory::of(&plans).0.into_iter().filter_map(state).collect();
+            parts.push(Part { executor: backend.load(&plans, filled)?, stages, states });
+        }
         Ok(Box::new(Relay { parts, results: VecDeque::new() }))
     }
 }
