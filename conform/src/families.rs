@@ -21,8 +21,19 @@ pub(super) const PROMPT: usize = 150;
 pub(super) const PREDICTABLE: &str = "predictable qwen35";
 
 /// The families that differ little from another. A software GPU takes half a minute to compile each.
-const ALIKE: [&str; 11] =
-    ["qwen3", "qwen3vl", "qwen3moe", "qwen35moe", "gemma2", "mixtral", "mistral3", "granite", "smollm3", "phi3", "glm4"];
+const ALIKE: [&str; 11] = [
+    "qwen3",
+    "qwen3vl",
+    "qwen3moe",
+    "qwen35moe",
+    "gemma2",
+    "mixtral",
+    "mistral3",
+    "granite",
+    "smollm3",
+    "phi3",
+    "glm4",
+];
 
 pub(super) fn cases() -> Vec<Case> {
     let distance = |expected: &[f32], actual: &[f32]| mean_divergence(expected, actual, VOCABULARY);
