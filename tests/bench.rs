@@ -20,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         always("bench::lists_of_settings_as_rows", lists_of_settings_as_rows),
         always("bench::profile_and_trace", profile_and_trace),
         always("bench::a_peer", a_peer),
+        always("bench::matrices_need_no_model", matrices),
         always("bench::bad_flags", bad_flags),
         trial("bench::tuning", tuning),
     ]
@@ -186,4 +187,21 @@ fn tuning() -> Outcome {
     assert_has(&output("plan --emit plan"), "(schedule 1)");
     assert!(!output("plan --emit plan --disable tuning").contains("(schedule"));
     Ok(())
+}
+
+fn matrices() {
+    let line = "bench --backend cpu -t 1 -ub 4 --matrix-mib 1 --matrices q4_k,F16 --widths 96,256";
+    let cells: Vec<Value> =
+        serde_json::from_str(&whip(line).arg("--json").succeed().stdout).unwrap();
+    let shapes = cells.iter().map(|cell| format!("{} {}", cell["format"], cell["width"]));
+    assert_eq!(Vec::from_iter(shapes), [r#""Q4_K" 256"#, r#""F16" 96"#, r#""F16" 256"#]);
+    assert_eq!((&cells[2]["rows"], &cells[0]["bits_per_weight"]), (&json!(2048), &json!(4.5)));
+    let tables = whip(line).succeed().stdout;
+    assert_has(&tables, "| Matmul of 4 rows, TFLOP/s | 96 | 256 |");
+    assert_has(&tables, "The worst of 4 bits or more");
+    assert_has(
+        &whip("bench --matrices q4_k --widths 96").finish().stderr,
+        "no width is a multiple",
+    );
+    assert_has(&whip("bench --matrices q9").finish().stderr, "the formats are");
 }

@@ -1,7 +1,7 @@
-//! `whip conform` on every device present. One run on Vulkan also serves the validation layer.
+//! `whip conform` on every device present. The runs on Vulkan also serve the validation layer.
 
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use libtest_mimic::Trial;
 use serde_json::Value;
@@ -13,30 +13,42 @@ use crate::support::{
 };
 
 pub fn trials() -> Vec<Trial> {
-    vec![
-        trial("conformance::vulkan", || all_pass(VULKAN.as_ref().map_err(Skipped::clone)?)),
+    let vulkan = PARTS.iter().enumerate().map(|(part, (name, _))| {
+        trial(format!("conformance::vulkan::{name}"), move || all_pass(vulkan(part)?))
+    });
+    let others = [
         trial("conformance::lavapipe_with_subgroups_of_4", || lavapipe_with_subgroups_of(4)),
         trial("conformance::lavapipe_with_subgroups_of_16", || lavapipe_with_subgroups_of(16)),
-        trial("conformance::cuda", || all_pass(&conform("cuda", None)?)),
-        trial("conformance::cpu", || all_pass(&conform("cpu", None)?)),
+        trial("conformance::cuda", || all_pass(&conform("cuda", "", None)?)),
+        trial("conformance::cpu", || all_pass(&conform("cpu", "", None)?)),
         always("conformance::outcomes_as_json", outcomes_as_json),
         trial("conformance::a_model_across_backends", a_model_across_backends),
         always("conformance::bad_comparisons", bad_comparisons),
-    ]
+    ];
+    vulkan.chain(others).collect()
 }
 
-/// These read the long run on Vulkan, and would idle a thread if they came before it ended.
+/// These read the long runs on Vulkan, and would idle a thread if they came before those ended.
 pub fn last_trials() -> Vec<Trial> {
     vec![trial("conformance::vulkan_validation_layer_is_silent", layer_is_silent)]
 }
 
-static VULKAN: LazyLock<Result<Vec<Finished>, Skipped>> =
-    LazyLock::new(|| conform("vulkan", Layer::find().as_ref()));
+/// Between them, these have every case. Lavapipe compiles on one thread, so each gets a process.
+const PARTS: [(&str, &str); 3] =
+    [("bits", "bits/"), ("kernels", "^bits/ ^family/"), ("families", "family/")];
+
+fn vulkan(part: usize) -> Result<&'static [Finished], Skipped> {
+    static RUNS: [OnceLock<Result<Vec<Finished>, Skipped>>; PARTS.len()] =
+        [const { OnceLock::new() }; PARTS.len()];
+    let runs = RUNS[part].get_or_init(|| conform("vulkan", PARTS[part].1, Layer::find().as_ref()));
+    runs.as_deref().map_err(Skipped::clone)
+}
 
 /// A run for each of a backend's devices.
-fn conform(backend: &str, layer: Option<&Layer>) -> Result<Vec<Finished>, Skipped> {
+fn conform(backend: &str, filters: &str, layer: Option<&Layer>) -> Result<Vec<Finished>, Skipped> {
     let runs = devices_of(backend)?.into_iter().map(|device| {
-        let mut command = whip(&format!("conform --backend {backend} --device {}", device.index));
+        let mut command =
+            whip(&format!("conform --backend {backend} --device {} {filters}", device.index));
         layer.inspect(|layer| layer.enable(&mut command));
         command.finish()
     });
@@ -118,9 +130,9 @@ fn bad_comparisons() {
 }
 
 fn layer_is_silent() -> Outcome {
-    let runs = VULKAN.as_ref().map_err(Skipped::clone)?;
+    let parts: Vec<&[Finished]> = (0..PARTS.len()).map(vulkan).collect::<Result<_, _>>()?;
     Layer::find().ok_or(Skipped("there is no Vulkan validation layer".into()))?;
-    for run in runs {
+    for run in parts.into_iter().flatten() {
         let count = |text| run.stdout.matches(text).count() + run.stderr.matches(text).count();
         assert_eq!(count(GREETING), 1, "a process has one instance:\n{}", remarks(run));
         assert_eq!(count("MessageID"), 1, "{}", remarks(run));

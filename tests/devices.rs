@@ -23,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         trial("devices::small_buffers_change_no_bit", small_buffers_change_no_bit),
         trial("devices::what_does_not_fit_shrinks_or_is_refused", what_does_not_fit),
         trial("devices::weights_in_host_memory_change_no_bit", weights_in_host_memory),
+        trial("devices::layers_over_two_devices_change_no_bit", layers_over_two_devices),
         trial("devices::a_large_model_places_itself", a_large_model_places_itself),
         trial("devices::memory_is_flat_over_500_requests", memory_is_flat),
         always("devices::every_profile_plans_and_compiles", every_profile_plans_and_compiles),
@@ -154,6 +155,26 @@ fn weights_in_host_memory() -> Outcome {
     let placement = |flags: &str| run(&format!("inspect {flags}")).succeed().stdout;
     assert_has(&placement("-cmoe"), "with 0 of each");
     assert_has(&placement("-ngl 0"), "other matrices");
+    Ok(())
+}
+
+fn layers_over_two_devices() -> Outcome {
+    let gpu = devices_of("vulkan")?[0].index;
+    let (model, ids) = (tiny_file("llama"), file_of("[5, 90, 17, 201]"));
+    let logits = |flags: String| {
+        let output = file_of("").into_temp_path();
+        let mut command = whip(&format!("logits --decode --backend vulkan -c 256 {flags} -m"));
+        command.arg(model.path()).arg("--tokens").arg(ids.path()).arg("-o").arg(&output);
+        let run = command.finish();
+        (fs::read(&output).unwrap(), run.stderr)
+    };
+    let (whole, _) = logits(format!("--device {gpu}"));
+    let (split, log) = logits(format!("--device {gpu},vulkan{gpu} -ts 1,2"));
+    assert!(!whole.is_empty() && whole == split, "{log}");
+    assert_has(&log, "from layer 1 on");
+    assert_has(&logits(format!("--device {gpu},x")).1, "write it as in");
+    let nine = vec![gpu.to_string(); 9].join(",");
+    assert_has(&logits(format!("--device {nine}")).1, "too many devices");
     Ok(())
 }
 

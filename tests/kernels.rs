@@ -128,6 +128,7 @@ fn attention(g: &Builder, size: usize) {
         positions: ids("positions"),
         scale: 1.0,
         window: None,
+        starts: None,
         sinks: None,
         cap: None,
     })));

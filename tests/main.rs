@@ -7,6 +7,7 @@ mod chat;
 mod commands;
 mod conformance;
 mod devices;
+mod embeddings;
 mod files;
 mod kernels;
 mod llama_cpp;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         released::trials,
         bench::trials,
         chat::trials,
+        embeddings::trials,
         llama_cpp::trials,
         local::trials,
         serve::trials,

@@ -32,14 +32,17 @@ pub fn always(name: impl Into<String>, test: impl FnOnce() + Send + 'static) -> 
 
 pub const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// The file of [`REAL_MODEL`]. Only a Hub that is out of reach is a reason to skip.
-pub static FETCHED: LazyLock<Result<PathBuf, Skipped>> = LazyLock::new(|| {
+/// The file of [`REAL_MODEL`].
+pub static FETCHED: LazyLock<Result<PathBuf, Skipped>> = LazyLock::new(|| fetched(REAL_MODEL));
+
+/// Only a Hub that is out of reach is a reason to skip.
+pub fn fetched(repository: &str) -> Result<PathBuf, Skipped> {
     use hub::Error::{Network, Offline, Refused};
-    hub::fetch(REAL_MODEL, &mut |_, _, _| {}).map_err(|error| match error {
+    hub::fetch(repository, &mut |_, _, _| {}).map_err(|error| match error {
         Network { .. } | Offline(_) | Refused { .. } => Skipped(error.to_string()),
         error => panic!("{error}"),
     })
-});
+}
 
 /// What a program left behind.
 #[derive(Debug)]

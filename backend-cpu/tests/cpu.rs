@@ -65,6 +65,7 @@ fn model(format: &'static Format) -> Graph {
         positions: positions.id,
         scale: 0.2,
         window: None,
+        starts: None,
         sinks: None,
         cap: None,
     }));

@@ -114,6 +114,7 @@ fn attention_averages_its_own_cells_when_scores_are_equal() {
             positions: ids(g, &[1.]).id,
             scale: 0.25,
             window,
+            starts: None,
             sinks: None,
             cap: None,
         }))

@@ -113,10 +113,12 @@ struct Flash {
             UNROLL
             for (u32 i = 0; i < KEYS / 4; i++) score(i) = scaled(score(i));
             if (on_edge) {
+                const u32 start = first_seen(frame, row_of(own_query(r)), own_last[r]);
+                const u32 span = HAS_STARTS ? own_last[r] - start + 1 : WINDOW ? WINDOW : 1u << 31;
                 UNROLL
                 for (int i = 0; i < int(KEYS / 4); i++) {
                     const u32 age = visible - (i / 2 * 8 + i % 2);
-                    if (age >= (WINDOW ? WINDOW : 1u << 31)) score(i) = LOWEST;
+                    if (age >= span) score(i) = LOWEST;
                 }
             }
             float top = LOWEST;
@@ -182,11 +184,11 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
     if (!EARLY_POSITIONS) await_inputs();
     Flash flash{frame, rows};
     const u32 least = position(frame, flash.row_of(flash.first_query()));
-    const u32 last = flash.last =
-        position(frame, flash.row_of(flash.first_query() + block_queries() - 1));
+    const u32 last_row = flash.row_of(flash.first_query() + block_queries() - 1);
+    const u32 last = flash.last = position(frame, last_row);
     const u32 own_last[2] = {position(frame, flash.row_of(flash.own_query(0))),
                              position(frame, flash.row_of(flash.own_query(1)))};
-    flash.begin = window_start(least);
+    flash.begin = first_seen(frame, flash.row_of(flash.first_query()), least);
     pages += sequence(frame, 0) * TABLE;
     auto copy = [&](u32 stage, u32 page, u32 first) LAMBDA {
         flash.copy_tile(key_tile(stage), key_stride(), key_cache(keys), 0, page, first);
@@ -204,7 +206,7 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
         if (first + KEYS <= last) copy(stage ^ 1, next_page, first + KEYS);
         next_page = pages[min(first + 2 * KEYS, last) / PAGE];
         flash.attend(stage, first, own_last,
-                     first + KEYS - 1 > least || first < window_start(last));
+                     first + KEYS - 1 > least || first < first_seen(frame, last_row, last));
     }
     __syncthreads();
     flash.finish_queries();

@@ -10,13 +10,14 @@
 
 // SCALE is the bits of a float that turns a score into a logarithm to base two, and CAP those of
 // its soft cap. CAP and WINDOW are zero if there is none.
-CONSTANT PAGE, TABLE, HEAD, KV_HEADS, GROUP, SLICE, SCALE, CAP, WINDOW, HAS_SINKS;
+CONSTANT PAGE, TABLE, HEAD, KV_HEADS, GROUP, SLICE, SCALE, CAP, WINDOW, HAS_STARTS, HAS_SINKS;
 // The bits of an element in each cache, and the bytes of a cell.
 CONSTANT KEY_BITS, VALUE_BITS, KEY_CELL_BYTES, VALUE_CELL_BYTES;
-// Whether a row's sequence, position and pages can be read before the steps before this one end.
+// Whether a row's sequence, positions and pages can be read before the steps before this one end.
 CONSTANT EARLY_POSITIONS;
 HOOK u32 sequence(Frame *, u32 row);
 HOOK u32 position(Frame *, u32 row);
+HOOK u32 text_start(Frame *, u32 row);
 HOOK float sink(Frame *, u32 head);
 
 constexpr u32 MAX_HEAD = 576, MAX_SLICE = 128;
@@ -31,7 +32,10 @@ INLINE float scaled(float product) {
 }
 
 // The first position that a row sees, given its last.
-INLINE u32 window_start(u32 last) { return WINDOW ? max(last + 1, WINDOW) - WINDOW : 0; }
+INLINE u32 first_seen(Frame *frame, u32 row, u32 last) {
+    const u32 in_window = WINDOW ? max(last + 1, WINDOW) - WINDOW : 0;
+    return HAS_STARTS ? max(text_start(frame, row), in_window) : in_window;
+}
 
 // Keys or values. A cell holds one position of all heads: as f16, or quantized, as the codes of all
 // its units and then an f16 scale for each. Four-bit codes lie eight to a word, the first four in

@@ -75,8 +75,8 @@ struct Warp {
     float max_score = NO_SCORE, weight;
 
     DEVICE void attend(const Uint4 *queries, Cache keys, Cache values, u32 page, u32 kv_head,
-                       u32 slice, u32 first, u32 last) {
-        const u32 g = lane() / 4, t = lane() % 4, begin = window_start(last);
+                       u32 slice, u32 first, u32 begin, u32 last) {
+        const u32 g = lane() / 4, t = lane() % 4;
         auto load = [&](Cache cache, u32 key, u32 dimension) LAMBDA {
             return cache.eight(cache.cell(page, min(max(first + key, begin), last)),
                                kv_head * HEAD + dimension);
@@ -169,7 +169,8 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
     const u32 row = block_y();
     const u32 first_head = block_z() / (HEAD / SLICE) * QUERIES;
     const u32 slice = block_z() % (HEAD / SLICE) * SLICE;
-    const u32 last = position(frame, row), begin = window_start(last), kv_head = first_head / GROUP;
+    const u32 last = position(frame, row), begin = first_seen(frame, row, last);
+    const u32 kv_head = first_head / GROUP;
     const u32 origin = begin / SPLIT * SPLIT, splits = (last - origin) / SPLIT + 1;
     const Cache keys = key_cache(all_keys), values = value_cache(all_values);
     pages += sequence(frame, row) * TABLE;
@@ -225,7 +226,7 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
                 page_of(first + WARPS * STEP +
                         (offset + WARPS * STEP < SPLIT ? 0 : (SPLIT_STRIDE - 1) * SPLIT));
             if (is_seen(first)) {
-                own.attend(queries, keys, values, page, kv_head, slice, first, last);
+                own.attend(queries, keys, values, page, kv_head, slice, first, begin, last);
             }
             page = next_page;
         }

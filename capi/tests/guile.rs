@@ -15,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
         |name: &'static str| trial(format!("guile::{name}"), move || of_family(name, "llama"));
     let others = [
         trial("guile::operators", operators),
+        trial("guile::embeddings", || of_family("embeddings", "bert")),
         trial("guile::mixtral", || of_family("llama", "mixtral")),
         trial("guile::gpt_oss", || of_family("gpt-oss", "gpt-oss")),
         trial("guile::llama_on_real_weights", || {

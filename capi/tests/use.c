@@ -16,6 +16,30 @@ static void expect(int holds, int line) {
     if (!holds) fprintf(stderr, "line %d; the last error was: %s\n", line, whip_last_error()), exit(1);
 }
 
+static void embeddings(const char *path) {
+    enum { WIDTH = 256 };
+    const char *texts[] = {"one", "two", NULL};
+    float both[2 * WIDTH], second[WIDTH];
+    whip_model *model;
+    whip_embedder *embedder;
+    size_t width;
+    OK(whip_model_open(path, &model));
+    NULL_FAILS(whip_embedder_new(NULL, NULL, NULL, &embedder));
+    FAILS(whip_embedder_new(model, NULL, "none", &embedder), WHIP_INVALID, "poolings");
+    OK(whip_embedder_new(model, &(whip_options){.size = sizeof(whip_options), .device = "cpu", .threads = 1},
+                         "mean", &embedder));
+    whip_model_free(model);
+    OK(whip_embedder_describe(embedder, &width, NULL, NULL));
+    EXPECT(width == WIDTH);
+    OK(whip_embedder_embed(embedder, texts, 2, both, 2 * WIDTH));
+    OK(whip_embedder_embed(embedder, texts + 1, 1, second, WIDTH));
+    EXPECT(!memcmp(both + WIDTH, second, sizeof second) && memcmp(both, second, sizeof second));
+    FAILS(whip_embedder_embed(embedder, texts, 2, second, WIDTH), WHIP_INVALID, "512 elements");
+    NULL_FAILS(whip_embedder_embed(embedder, texts + 2, 1, second, WIDTH));
+    FAILS(whip_embedder_rank(embedder, "a", texts, 2, both, 2), WHIP_INVALID, "no reranker");
+    whip_embedder_free(embedder);
+}
+
 static void null_handles(void) {
     whip_model *model = (whip_model *)1;
     whip_session *session;
@@ -225,6 +249,7 @@ int main(int argc, char **argv) {
     whip_model *model;
     EXPECT(argc == 2 && *whip_version() && strstr(whip_backends(), "cpu"));
     null_handles();
+    embeddings(argv[1]);
     FAILS(whip_model_open(argv[0], &model), WHIP_FILE, argv[0]);
     OK(whip_model_open(argv[1], &model));
     text(model);

@@ -284,7 +284,11 @@ impl Setup {
 
 /// Loads a session, and says where.
 pub fn start(blueprint: Blueprint) -> Result<Session> {
+    announce(&blueprint);
+    Ok(Session::load(blueprint)?)
+}
+
+pub fn announce(blueprint: &Blueprint) {
     eprintln!("{}", blueprint.device());
     blueprint.placement().iter().for_each(|line| eprintln!("  {line}"));
-    Ok(Session::load(blueprint)?)
 }

@@ -6,6 +6,7 @@ mod log;
 mod answer;
 mod args;
 mod commands;
+mod embedding;
 mod llama_cpp;
 mod output;
 mod overrides;

@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
         setup(8, 1, 512, 90, 2.0),
         Setup { window: Some(5), ..setup(2, 2, 64, 100, 4.0) },
         Setup { window: Some(300), ..setup(8, 2, 256, 700, 1.0) },
+        Setup { text: Some(75), ..setup(3, 3, 32, 140, 4.0) },
         Setup { sinks: true, ..setup(16, 2, 64, 300, 2.0) },
         Setup { types: [Q8_0; 2], ..setup(4, 2, 80, 150, 1.0) },
         Setup { types: [F16, Q8_0], ..setup(4, 1, 512, 70, 1.0) },

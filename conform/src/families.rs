@@ -53,7 +53,7 @@ pub(super) fn cases() -> Vec<Case> {
         }),
     ];
     let names =
-        families::ALL.iter().map(|family| family.architecture).chain(["mixtral", "gemma4moe"]);
+        families::DECODERS.iter().map(|family| family.architecture).chain(["mixtral", "gemma4moe"]);
     let plain = names.map(|name| match ALIKE.contains(&name) {
         true => case(name, "", |_| ()).only(|it| it.backend.device().kind != Kind::Software),
         false => case(name, "", |_| ()).lengthy(),

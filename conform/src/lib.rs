@@ -19,6 +19,7 @@ mod bits;
 mod case;
 mod comparison;
 mod delta;
+mod embeddings;
 mod experts;
 mod families;
 mod matmuls;
@@ -107,7 +108,8 @@ impl Verdict {
 }
 
 /// Runs the cases whose names contain one of the `filters`, or all if there are none, on every kernel
-/// path of `choices`, or else of the options' backend. It shows `report` each outcome, path by path.
+/// path of `choices`, or else of the options' backend. A filter that starts with `^` leaves its cases
+/// out instead. It shows `report` each outcome, path by path.
 pub fn run(
     options: &Options,
     choices: &[BackendChoice],
@@ -136,13 +138,16 @@ fn check(
 ) -> Result<(), Error> {
     let mut cases = cases();
     let matches = |case: &Case, filter: &String| {
-        let synonym = SYNONYMS.iter().fold(filter.clone(), |text, (a, b)| text.replace(a, b));
+        let filter = filter.strip_prefix('^').unwrap_or(filter);
+        let synonym = SYNONYMS.iter().fold(filter.to_owned(), |text, (a, b)| text.replace(a, b));
         case.name.contains(filter) || case.name.contains(&synonym)
     };
     if let Some(filter) = filters.iter().find(|it| !cases.iter().any(|case| matches(case, it))) {
         return Err(Error::Invalid(format!("no case has {filter:?} in its name")));
     }
-    cases.retain(|case| filters.is_empty() || filters.iter().any(|it| matches(case, it)));
+    let (unwanted, wanted): (Vec<_>, Vec<_>) = filters.iter().partition(|it| it.starts_with('^'));
+    cases.retain(|case| wanted.is_empty() || wanted.iter().any(|it| matches(case, it)));
+    cases.retain(|case| !unwanted.iter().any(|it| matches(case, it)));
     let mut seen = BTreeSet::new();
     for backend in paths {
         // A software GPU is slow, and its fallback paths differ from its first in a few kernels.
@@ -187,6 +192,7 @@ fn cases() -> Vec<Case> {
         attention::cases,
         delta::cases,
         families::cases,
+        embeddings::cases,
         bits::cases,
         offload::cases,
         split::cases,

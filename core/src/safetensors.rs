@@ -102,7 +102,9 @@ fn parse(bytes: &Bytes) -> Result<Vec<Tensor>, String> {
     let Table { rows, .. } = json(table)?;
     let end = rows.values().map(|row| row.data_offsets.1).fold(0, usize::max).saturating_add(start);
     let data = bytes.slice(start..end).ok_or_else(|| truncated(end))?;
-    rows.into_iter().map(|(name, row)| tensor(name, row, &data)).collect()
+    // Older checkpoints keep the numbers of their positions, as integers that nothing needs.
+    let rows = rows.into_iter().filter(|(name, _)| !name.ends_with(".position_ids"));
+    rows.map(|(name, row)| tensor(name, row, &data)).collect()
 }
 
 fn tensor(name: String, row: Row, data: &Bytes) -> Result<Tensor, String> {

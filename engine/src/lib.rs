@@ -36,12 +36,13 @@ pub use whipcrack_models::convert;
 pub use whipcrack_runtime::devices::{devices, profiles, switches};
 #[doc(inline)]
 pub use whipcrack_runtime::{
-    BackendChoice, Blueprint, CacheType, DryBreakers, Event, Finish, Footprint, Generation,
-    LogProbabilities, Model, Offload, Options, Request, Running, Sampling, Scheduler, Sequence,
-    Session, SplitPart, Statistics, StepTime, Traffic, Tuned, completion, tensor, tune,
+    BackendChoice, Blueprint, CacheType, DryBreakers, Embedder, Event, Finish, Footprint,
+    Generation, LogProbabilities, Model, Offload, Options, Pooling, Request, Running, Sampling,
+    Scheduler, Sequence, Session, SplitPart, Statistics, StepTime, Traffic, Tuned, completion,
+    tensor, tune,
 };
 #[doc(hidden)]
-pub use whipcrack_runtime::{measure, tensor_operators};
+pub use whipcrack_runtime::{measure, normalize, tensor_operators};
 #[doc(hidden)]
 pub use whipcrack_text::read_standard_input;
 #[doc(inline)]

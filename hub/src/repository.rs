@@ -23,8 +23,14 @@ use super::{Error, Progress, Settings, choice};
 use whipcrack_models::convert::{self, FileType};
 
 /// The files besides `config.json` and the weights that a conversion reads, where they exist.
-const DESCRIPTIONS: [&str; 4] =
-    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"];
+const DESCRIPTIONS: [&str; 6] = [
+    "modules.json",
+    "1_Pooling/config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+];
 
 const NEWEST: &str = "refs/main";
 

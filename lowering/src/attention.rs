@@ -32,6 +32,8 @@ pub struct Heads {
     pub log2_scale: f32,
     /// The soft cap of such an exponent; zero if there is none.
     pub log2_cap: f32,
+    /// Whether each row has a first position of its own.
+    pub has_starts: bool,
     /// Whether each query head has a sink.
     pub has_sinks: bool,
     /// How the cache holds keys.
@@ -63,7 +65,7 @@ impl Heads {
     }
 
     /// The constants that every attention skeleton declares. A window of zero means none.
-    pub fn constants(&self) -> [(&'static str, usize); 11] {
+    pub fn constants(&self) -> [(&'static str, usize); 12] {
         let cell = self.kv_heads * self.size;
         [
             ("PAGE", PAGE),
@@ -72,6 +74,7 @@ impl Heads {
             ("KV_HEADS", self.kv_heads),
             ("GROUP", self.group),
             ("WINDOW", self.window.unwrap_or(0)),
+            ("HAS_STARTS", self.has_starts.into()),
             ("HAS_SINKS", self.has_sinks.into()),
             ("KEY_BITS", self.keys.bits()),
             ("VALUE_BITS", self.values.bits()),
@@ -153,6 +156,7 @@ impl Lowering<'_> {
             window: attention.window,
             log2_scale: attention.scale * std::f32::consts::LOG2_E,
             log2_cap: attention.cap.unwrap_or(0.0) * std::f32::consts::LOG2_E,
+            has_starts: attention.start.is_some(),
             has_sinks: attention.sink.is_some(),
             keys: plan[attention.keys].element,
             values: plan[attention.values].element,

@@ -158,6 +158,7 @@ fn splits_cover_the_window_and_queries_share_them_unless_processors_are_spare() 
         window: Some(512),
         log2_scale: 1.0,
         log2_cap: 0.0,
+        has_starts: false,
         has_sinks: false,
         keys: Element::F16,
         values: Element::F16,

@@ -80,6 +80,7 @@ fn transformer(role: Role, layers: usize, norms: Norms) -> Graph {
             positions: positions.id,
             scale: 0.125,
             window: None,
+            starts: None,
             sinks: None,
             cap: None,
         };

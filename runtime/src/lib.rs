@@ -7,6 +7,7 @@
 mod blueprint;
 pub mod completion;
 pub mod devices;
+mod embedder;
 pub mod measure;
 mod model;
 mod options;
@@ -19,6 +20,7 @@ pub mod tensor;
 mod tuning;
 
 pub use blueprint::{Blueprint, Footprint};
+pub use embedder::{Embedder, normalize};
 pub use model::Model;
 pub use options::{BackendChoice, CacheType, Offload, Options, SplitPart};
 pub use sampling::{DryBreakers, LogProbabilities, Sampling};
@@ -29,4 +31,5 @@ pub use tuning::{Tuned, tune};
 use whipcrack_core::Error;
 use whipcrack_core::backend::Kind;
 use whipcrack_core::plan::Role;
+pub use whipcrack_models::forward::Pooling;
 use whipcrack_text::{ChatTemplate, Grammar, TextError, Tokenizer};

@@ -8,7 +8,7 @@ use whipcrack_core::gguf::{Gguf, Metadata};
 use crate::tensor::{Definition, Tensor, Weights};
 use crate::{ChatTemplate, Error, TextError, Tokenizer};
 use whipcrack_models::families::{self, Family};
-use whipcrack_models::forward::Config;
+use whipcrack_models::forward::{CLASSIFIER, Config, Keys, Pattern, Pooling, StateKind};
 use whipcrack_models::lora::Adapter;
 
 /// A mapped GGUF file. Opening one reads no weights and touches no device.
@@ -88,6 +88,36 @@ impl Model {
         let has_equations =
             matches!(self.equations, Equations::Family(family) if family.mtp.is_some());
         has_equations && self.config.mtp.is_some()
+    }
+
+    /// Whether it sees a whole text at once, as BERT does, and so can embed but not generate.
+    pub fn is_encoder(&self) -> bool {
+        matches!(self.equations, Equations::Family(Family { pattern: Pattern::Encoder, .. }))
+    }
+
+    /// Whether its file is meant for an [`Embedder`](crate::Embedder): it is an encoder, or states a pooling.
+    pub fn is_for_embeddings(&self) -> bool {
+        self.is_encoder()
+            || Keys::of(&self.gguf).and_then(Pooling::stated).is_ok_and(|it| it.is_some())
+    }
+
+    /// The pooling that is wanted, or else the default, if the model can do it.
+    pub(crate) fn pooling(&self, wanted: Option<Pooling>) -> Result<Pooling, Error> {
+        let ranks = self.is_encoder() && self.gguf.tensor(CLASSIFIER).is_some();
+        let usual = match (ranks, self.is_encoder()) {
+            (true, _) => Pooling::Rank,
+            (false, true) => Pooling::Mean,
+            (false, false) => Pooling::Last,
+        };
+        let pooling = wanted.or(Pooling::stated(Keys::of(&self.gguf)?)?).unwrap_or(usual);
+        let is_recurrent = self.config.layers.iter().any(|it| it.state == StateKind::Recurrent);
+        let fault = match self.equations {
+            Equations::Defined(_) => "a model with equations of its own cannot embed",
+            _ if is_recurrent => "a model with recurrent layers cannot embed",
+            _ if pooling == Pooling::Rank && !ranks => "only a BERT with a classifier can rerank",
+            _ => return Ok(pooling),
+        };
+        Err(Error::Unsupported(format!("{fault}; use another model")))
     }
 
     /// The longest sequence that the model was trained on.

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use whipcrack_core::formats::{Q4_0, Q8_0};
 use whipcrack_core::graph::Element;
+use whipcrack_models::forward::Pooling;
 
 /// How a [`Session`](crate::Session) is set up. Start from the default and change fields.
 #[derive(Clone, Debug)]
@@ -41,6 +42,11 @@ pub struct Options {
     /// Whether to make room for the logits of many prompt tokens at once, which speeds up
     /// [`Session::prefill_logits`](crate::Session::prefill_logits).
     pub all_logits: bool,
+    /// Whether the plans are an [`Embedder`](crate::Embedder)'s, as an encoder's always are.
+    pub embeddings: bool,
+    /// An embedder's pooling. By default it is the file's; or else rank for a reranker, the mean for
+    /// another encoder, and the last token for a decoder.
+    pub pooling: Option<Pooling>,
     /// Whether routers keep a [record](crate::Session::routes), for one sequence.
     #[doc(hidden)]
     pub trace_routes: bool,
@@ -81,6 +87,8 @@ impl Default for Options {
             checkpoints: None,
             host_cache: 0,
             all_logits: false,
+            embeddings: false,
+            pooling: None,
             trace_routes: false,
             threads: None,
             cuda_arch: None,

@@ -5,7 +5,7 @@ use whipcrack_core::gguf::{self, Gguf, Metadata, Value};
 use whipcrack_core::tensor::{Bytes, Tensor};
 
 use whipcrack_core::Error;
-use whipcrack_models::families::ALL;
+use whipcrack_models::families::DECODERS;
 use whipcrack_models::tiny::tiny_model;
 use whipcrack_runtime::{BackendChoice, Model, Options, Sampling, Session};
 
@@ -28,7 +28,7 @@ fn run(metadata: &Metadata, tensors: &[Tensor]) -> Result<(), Error> {
 
 #[test]
 fn every_tensor_is_checked_against_its_family() {
-    for family in ALL {
+    for family in DECODERS {
         let file = tiny(family.architecture);
         run(&file.metadata, file.tensors()).unwrap();
         // Gemma 4's last two layers share the keys and values of the first two.
@@ -61,7 +61,7 @@ fn any_hyperparameters_run_or_are_refused() {
     let lists = [vec![0; 2].into(), vec![1; 4].into(), vec![true; 2].into(), "x".into()];
     let (keys, values) = (Vec::from_iter(KEYS.split(' ')), [&sizes[..], &numbers, &lists].concat());
     let mut rng = Rng::with_seed(0);
-    for architecture in ALL.iter().map(|family| family.architecture) {
+    for architecture in DECODERS.iter().map(|family| family.architecture) {
         let (file, mut outcomes) = (tiny(architecture), [0; 2]);
         for _ in 0..60 {
             let mut metadata = file.metadata.clone();

@@ -96,6 +96,7 @@ pub(crate) async fn respond(
     let upload = server.intake.read(body).await?;
     let permit = server.enqueue()?;
     let upload = server.intake.work(|| upload.parse()).await?;
+    server.model(upload.body["model"].as_str()).await?.require(false)?;
     let lease = server.lease(upload.body["model"].as_str()).await?;
     let model = lease.resident.model;
     let job = server.intake.work(move || upload.read(|body| decoder(model, body))).await?;

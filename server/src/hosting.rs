@@ -4,12 +4,11 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
-use whipcrack_engine::Scheduler;
-
 pub use crate::log::TARGET as LOG_TARGET;
 use crate::server::Server;
 pub use crate::settings::{Options, ReasoningFormat};
-use crate::{Client, Error, Settings, connections};
+pub use crate::worker::Engine;
+use crate::{Error, Settings, connections};
 
 /// Why a model cannot be had.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -23,7 +22,7 @@ pub trait Catalog: Send + Sync + 'static {
     fn open(&self, name: &str) -> Result<(Settings, Options), Fault>;
 
     /// Puts a model that was opened on the device.
-    fn load(&self, settings: &Settings, options: &Options) -> Result<Scheduler<Client>, Fault>;
+    fn load(&self, settings: &Settings, options: &Options) -> Result<Engine, Fault>;
 }
 
 /// What holds for all of a server's models.
@@ -72,7 +71,7 @@ impl Default for Policy {
 }
 
 /// A model that is on the device already, and answers to every name.
-pub type Sole = (Settings, Options, Scheduler<Client>);
+pub type Sole = (Settings, Options, Engine);
 
 /// Serves one model, or else those of the catalog. It is meant to run until the process exits, and
 /// leaks its settings.
@@ -87,9 +86,9 @@ pub fn serve(
     let server: &Server = Box::leak(Box::new(server));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
-        if let Some((settings, options, scheduler)) = sole {
+        if let Some((settings, options, engine)) = sole {
             let model = server.models.remember(server, settings, options);
-            server.start(model, || Ok(scheduler)).await.map_err(std::io::Error::other)?;
+            server.start(model, || Ok(engine)).await.map_err(std::io::Error::other)?;
         }
         connections::listen(listener, server).await
     });

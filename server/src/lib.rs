@@ -1,4 +1,4 @@
-//! The HTTP API of `whip serve`: OpenAI's completions and responses, Anthropic's messages, and
+//! The HTTP API of `whip serve`: OpenAI's completions, responses and embeddings, Anthropic's messages, and
 //! llama-server's own routes. Each decodes to one kind of request, and encodes one kind of stream.
 //!
 //! Each loaded model has a thread that does nothing else. Another handles HTTP and detokenizes, and a
@@ -11,6 +11,7 @@ mod body;
 mod connections;
 mod content;
 mod conversation;
+mod embeddings;
 mod error;
 mod exchange;
 mod guard;
@@ -43,7 +44,7 @@ use std::net::TcpListener;
 
 use whipcrack_engine::Scheduler;
 
-use self::hosting::{Catalog, Fault, Options, Policy};
+use self::hosting::{Catalog, Engine, Fault, Options, Policy};
 pub use self::settings::Settings;
 pub use self::worker::Client;
 
@@ -70,7 +71,7 @@ pub fn serve(
     let Settings { parallel, queue, .. } = settings;
     let (api_keys, origins) = (settings.api_keys.clone(), settings.origins.clone());
     let policy = Policy { api_keys, origins, parallel, queue, ..Policy::default() };
-    hosting::serve(listener, Empty, policy, Some((settings, Options::default(), scheduler)))
+    hosting::serve(listener, Empty, policy, Some((settings, Options::default(), scheduler.into())))
 }
 
 /// The catalog of a server that was handed its model.
@@ -85,7 +86,7 @@ impl Catalog for Empty {
         Err("this server has no other model".into())
     }
 
-    fn load(&self, _: &Settings, _: &Options) -> Result<Scheduler<Client>, Fault> {
+    fn load(&self, _: &Settings, _: &Options) -> Result<Engine, Fault> {
         Err("this server was given its model loaded".into())
     }
 }

@@ -31,12 +31,18 @@ pub(crate) struct Line {
 struct Outcome {
     status: Option<StatusCode>,
     work: Option<(&'static str, Usage)>,
+    /// An embedder's: its name, its texts and their tokens.
+    texts: Option<(&'static str, usize, usize)>,
     reason: Option<String>,
 }
 
 impl Line {
     pub fn add_work(&self, model: &'static str, usage: Usage) {
         locked(&self.outcome).work = Some((model, usage));
+    }
+
+    pub fn add_texts(&self, model: &'static str, texts: usize, tokens: usize) {
+        locked(&self.outcome).texts = Some((model, texts, tokens));
     }
 
     /// The first reason stands.
@@ -47,7 +53,7 @@ impl Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        let Outcome { status, work, reason } = std::mem::take(&mut *locked(&self.outcome));
+        let Outcome { status, work, texts, reason } = std::mem::take(&mut *locked(&self.outcome));
         if self.is_polled && status.is_some_and(|status| status.is_success()) {
             return;
         }
@@ -63,6 +69,9 @@ impl Drop for Line {
                 model.escape_debug(),
                 usage.decode_rate(),
             );
+        }
+        if let Some((model, texts, tokens)) = texts {
+            _ = write!(line, ", {}: {texts} texts of {tokens} tokens in all", model.escape_debug());
         }
         let reason = reason.map(|it| format!(": {}", it.replace(char::is_control, " ")));
         tracing::info!(target: TARGET, "{line}{}", reason.unwrap_or_default());

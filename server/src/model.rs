@@ -31,6 +31,16 @@ impl Model {
         locked(&self.placement).as_ref().map_or(0, |&(_, context)| context)
     }
 
+    /// Refuses a request for what the model is not loaded to do.
+    pub fn require(&self, embeds: bool) -> Result<(), ApiError> {
+        let message = match (embeds, self.options.embeds) {
+            (true, false) => "this model generates text; to embed with it, start with --embeddings",
+            (false, true) => "this model embeds text, and cannot generate",
+            _ => return Ok(()),
+        };
+        Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message))
+    }
+
     /// Finding them reads the whole vocabulary, and a client sends the same ones every time.
     pub fn dry_breakers(&self, strings: Vec<String>) -> Result<DryBreakers, ApiError> {
         let mut last = locked(&self.dry_breakers);

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use tokio::sync::{Notify, oneshot, watch};
-use whipcrack_engine::{Error, Scheduler};
+use whipcrack_engine::Error;
 
 use crate::error::ApiError;
 use crate::hosting::Fault;
 use crate::model::Model;
 use crate::server::{Server, locked};
-use crate::worker::{Client, Worker};
+use crate::worker::{Engine, Worker};
 
 #[derive(Default)]
 pub(crate) struct Residents {
@@ -134,7 +134,7 @@ impl Server {
     pub async fn start(
         &'static self,
         model: &'static Model,
-        load: impl FnOnce() -> Result<Scheduler<Client>, Fault> + Send + 'static,
+        load: impl FnOnce() -> Result<Engine, Fault> + Send + 'static,
     ) -> Result<Lease, Fault> {
         let (worker, failure) = Worker::spawn(load).await?;
         *locked(&model.placement) = Some((worker.device.clone(), worker.context));

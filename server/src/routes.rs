@@ -7,6 +7,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router, middleware};
 use serde_json::Value;
 
+use crate::embeddings::{self, rerank, vectors};
 use crate::error::ApiError;
 use crate::exchange::{self, Decoder};
 use crate::model::Model;
@@ -27,6 +28,8 @@ pub(crate) fn router(server: &'static Server) -> Router {
         .route("/responses", generate(responses::decode))
         .route("/responses/input_tokens", count_response)
         .route("/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/rerank", embed(rerank::decode))
+        .route("/reranking", embed(rerank::decode))
         .route("/models", get(info::models));
     Router::new()
         .nest("/v1", openai.clone())
@@ -38,6 +41,9 @@ pub(crate) fn router(server: &'static Server) -> Router {
         .route("/completion", generate(llama::completion))
         .route("/completions", generate(llama::completion))
         .route("/infill", generate(llama::infill))
+        .route("/v1/embeddings", embed(vectors::openai))
+        .route("/embedding", embed(vectors::llama))
+        .route("/embeddings", embed(vectors::llama))
         .route("/apply-template", answer(tokens::apply_template))
         .route("/tokenize", answer(tokens::tokenize))
         .route("/detokenize", answer(tokens::detokenize))
@@ -66,6 +72,13 @@ pub(crate) fn router(server: &'static Server) -> Router {
 fn generate(decoder: Decoder) -> MethodRouter<&'static Server> {
     post(async move |Shared(server): State, Extension(line), body| {
         exchange::respond(server, line, body, decoder).await
+    })
+}
+
+/// A route that runs an embedder.
+fn embed(decoder: embeddings::Decoder) -> MethodRouter<&'static Server> {
+    post(async move |Shared(server): State, Extension(line), body| {
+        embeddings::respond(server, line, body, decoder).await
     })
 }
 

@@ -58,6 +58,10 @@ pub struct Options {
     pub ignore_eos: bool,
     /// Whether an infill prompt has its suffix before its prefix.
     pub spm_infill: bool,
+    /// Whether the model is loaded to embed, and so cannot generate.
+    pub embeds: bool,
+    /// The p of the norm that embeddings are divided by, if not 2.
+    pub embedding_norm: Option<i32>,
     /// The model's file, for `/props`.
     pub model_path: Option<PathBuf>,
     /// The longest sequence that the model was trained on, for `/v1/models`.

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::{self, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
-use whipcrack_engine::{Error, Event, Request, Running, Scheduler, Statistics};
+use whipcrack_engine::{Embedder, Error, Event, Pooling, Request, Running, Scheduler, Statistics};
 
+use crate::embeddings::queue::{Job, Queue};
 use crate::hosting::Fault;
 use crate::residents::Lease;
 use crate::server::{Permit, locked};
@@ -64,8 +65,24 @@ impl Client {
     }
 }
 
+/// A model on its device.
+pub enum Engine {
+    /// It generates.
+    Scheduler(Box<Scheduler<Client>>),
+    /// It embeds or reranks.
+    Embedder(Box<Embedder>),
+}
+
+impl From<Scheduler<Client>> for Engine {
+    fn from(scheduler: Scheduler<Client>) -> Self {
+        Self::Scheduler(scheduler.into())
+    }
+}
+
+/// Routes send an engine only its own kind of work.
 enum Command {
     Run(Box<Request>, Client),
+    Embed(Job),
     Stop,
 }
 
@@ -79,6 +96,8 @@ pub(crate) struct Load {
 pub(crate) struct Worker {
     pub device: String,
     pub context: usize,
+    /// An embedder's pooling, and the length of its vectors.
+    pub vectors: Option<(Pooling, usize)>,
     commands: UnboundedSender<Command>,
     load: Arc<Mutex<Load>>,
 }
@@ -86,19 +105,28 @@ pub(crate) struct Worker {
 impl Worker {
     /// Loads a model on a new thread. The receiver hears of a failure of the device.
     pub async fn spawn(
-        load: impl FnOnce() -> Result<Scheduler<Client>, Fault> + Send + 'static,
+        load: impl FnOnce() -> Result<Engine, Fault> + Send + 'static,
     ) -> Result<(Self, oneshot::Receiver<Error>), Fault> {
         let ((loaded, handle), (failed, failure)) = (oneshot::channel(), oneshot::channel());
         thread::Builder::new().name("model".into()).stack_size(STACK_BYTES).spawn(move || {
-            let scheduler = match load() {
-                Ok(scheduler) => scheduler,
+            let engine = match load() {
+                Ok(engine) => engine,
                 Err(fault) => return drop(loaded.send(Err(fault))),
             };
             let ((commands, received), load) = (mpsc::unbounded_channel(), Arc::default());
-            let (device, context) =
-                (scheduler.blueprint().device().to_string(), scheduler.blueprint().context());
-            _ = loaded.send(Ok(Self { device, context, commands, load: Arc::clone(&load) }));
-            run(scheduler, received, &load).map(|failure| failed.send(failure));
+            let (blueprint, vectors) = match &engine {
+                Engine::Scheduler(it) => (it.blueprint(), None),
+                Engine::Embedder(it) => (it.blueprint(), Some((it.pooling(), it.width()))),
+            };
+            let (device, context) = (blueprint.device().to_string(), blueprint.context());
+            _ = loaded.send(Ok(Self {
+                device,
+                context,
+                vectors,
+                commands,
+                load: Arc::clone(&load),
+            }));
+            run(engine, received, &load).map(|failure| failed.send(failure));
         })?;
         Ok((handle.await.map_err(|_| "its thread panicked")??, failure))
     }
@@ -107,6 +135,11 @@ impl Worker {
         if self.commands.send(Command::Run(request.into(), client.clone())).is_err() {
             client.fail("the model has just stopped; try again");
         }
+    }
+
+    /// A job that the model does not finish is dropped.
+    pub fn embed(&self, job: Job) {
+        _ = self.commands.send(Command::Embed(job));
     }
 
     /// Ends its requests, and waits until its memory is free.
@@ -127,14 +160,16 @@ impl Worker {
 /// Works until it is stopped or fails. Unfinished requests hear of that only once the device is free
 /// and the channel closed, so that one which is sent again finds a new worker.
 fn run(
-    mut scheduler: Scheduler<Client>,
+    mut engine: Engine,
     mut commands: UnboundedReceiver<Command>,
     load: &Mutex<Load>,
 ) -> Option<Error> {
-    let mut clients = Vec::new();
-    let outcome =
-        catch_unwind(AssertUnwindSafe(|| work(&mut scheduler, &mut commands, &mut clients, load)));
-    drop(scheduler);
+    let (mut clients, mut queue) = (Vec::new(), Queue::default());
+    let outcome = catch_unwind(AssertUnwindSafe(|| match &mut engine {
+        Engine::Scheduler(scheduler) => generate(scheduler, &mut commands, &mut clients, load),
+        Engine::Embedder(embedder) => embed(embedder, &mut commands, &mut queue, load),
+    }));
+    drop(engine);
     commands.close();
     let again = "send the request again, as the model will be loaded anew";
     let (message, failure) = match outcome {
@@ -158,7 +193,7 @@ fn run(
 }
 
 /// Keeps a copy of each live client, as a scheduler that has panicked cannot be asked for them.
-fn work(
+fn generate(
     scheduler: &mut Scheduler<Client>,
     commands: &mut UnboundedReceiver<Command>,
     clients: &mut Vec<Client>,
@@ -169,12 +204,8 @@ fn work(
         clients.retain(is_live);
         let (statistics, running) = (scheduler.statistics(), scheduler.running().collect());
         *locked(load) = Load { statistics, running };
-        let command = match scheduler.is_idle() {
-            true => Some(commands.blocking_recv().unwrap_or(Command::Stop)),
-            false => commands.try_recv().ok(),
-        };
-        match command {
-            None => {
+        match next(commands, scheduler.is_idle()) {
+            None | Some(Command::Embed(_)) => {
                 scheduler.step(Client::report)?;
                 if let Some((client, done)) =
                     scheduler.prefilling().filter(|it| it.0.wants_progress)
@@ -190,6 +221,31 @@ fn work(
                 }
             }
         }
+    }
+}
+
+fn embed(
+    embedder: &mut Embedder,
+    commands: &mut UnboundedReceiver<Command>,
+    queue: &mut Queue,
+    load: &Mutex<Load>,
+) -> Result<(), Error> {
+    loop {
+        locked(load).statistics = queue.statistics();
+        match next(commands, queue.is_empty()) {
+            None => queue.step(embedder)?,
+            Some(Command::Stop) => return Ok(()),
+            Some(Command::Embed(job)) => queue.submit(embedder, job),
+            Some(Command::Run(_, client)) => client.fail("this model cannot generate"),
+        }
+    }
+}
+
+/// Waits for a command only if there is nothing else to do.
+fn next(commands: &mut UnboundedReceiver<Command>, is_idle: bool) -> Option<Command> {
+    match is_idle {
+        true => Some(commands.blocking_recv().unwrap_or(Command::Stop)),
+        false => commands.try_recv().ok(),
     }
 }
 

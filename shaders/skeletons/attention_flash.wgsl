@@ -82,7 +82,7 @@ fn tile_at(position: u32) -> Tile {
 fn kernel() {
     let least: u32 = position(query_at(0u) / GROUP);
     let own_last: u32 = position(query_at(own_index()) / GROUP);
-    needed = vec2(window_start(least), position(query_at(QUERIES - 1u) / GROUP));
+    needed = vec2(first_seen(query_at(0u) / GROUP, least), position(query_at(QUERIES - 1u) / GROUP));
     let start: Tile = tile_at(needed.x);
     var next: Tile = tile_at(start.first + KEYS);
     var later: Tile = tile_at(start.first + 2u * KEYS);
@@ -103,12 +103,15 @@ fn kernel() {
         workgroupBarrier();
         fetch_keys_after(0u, next, later);
         next_values = fetch_tile(true, next, group_id.z);
-        if first + KEYS - 1u > least || first < window_start(needed.y) { scores = masked(scores, first, own_last); }
+        let own_start: u32 = first_seen(query_at(own_index()) / GROUP, own_last);
+        if first + KEYS - 1u > least || first < first_seen(query_at(QUERIES - 1u) / GROUP, needed.y) {
+            scores = masked(scores, first, own_start, own_last);
+        }
         for (var slice: u32 = 0u; slice < SLICES; slice++) {
             if slice > 0u { stage_keys(slice, next, later); }
             score(slice);
         }
-        add_values(softmax(scores, first <= window_start(own_last)));
+        add_values(softmax(scores, first <= own_start));
         next = later;
         later = tile_at(first + 3u * KEYS);
     }
@@ -226,11 +229,10 @@ fn own_quad(i: u32) -> u32 {
     return i / OWN_QUADS * (SIDE / 4u) + thread % QUERY_LANES * OWN_QUADS + i % OWN_QUADS;
 }
 
-fn masked(scores: Scores, first: u32, last: u32) -> Scores {
-    let start: u32 = window_start(last);
+fn masked(scores: Scores, first: u32, start: u32, last: u32) -> Scores {
     var visible: Scores;
     for (var i: u32 = 0u; i < QUADS; i++) {
-        // A position before the window wraps round to a large offset.
+        // A position before the start wraps round to a large offset.
         let offsets: vec4<u32> = first + own_quad(i) * 4u - start + vec4(0u, 1u, 2u, 3u);
         visible[i] = select(vec4(LOWEST), scores[i], offsets <= vec4(last - start));
     }

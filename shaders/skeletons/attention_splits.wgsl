@@ -62,7 +62,7 @@ fn own_item() -> u32 {
 
 fn kernel() {
     let row: u32 = group_id.y;
-    seen = vec2(window_start(position(row)), position(row));
+    seen = vec2(first_seen(row, position(row)), position(row));
     table = sequence(row) * TABLE;
     let splits: u32 = seen.y / SPLIT - seen.x / SPLIT + 1u;
     is_spread = SPREAD_SPLITS > 0u && splits <= SPREAD_SPLITS;

@@ -34,7 +34,7 @@ fn row_at(index: u32) -> u32 {
 fn kernel() {
     let last: u32 = position(row_at(QUERIES - 1u));
     let table: u32 = sequence(row_at(0u)) * TABLE;
-    let start: u32 = window_start(position(row_at(0u)));
+    let start: u32 = first_seen(row_at(0u), position(row_at(0u)));
     for (var i: u32 = 0u; i < (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS; i++) {
         let item: u32 = i * THREADS + thread;
         let index: u32 = item / (HEAD / 4u);
@@ -122,7 +122,7 @@ fn softmax(index: u32, first: u32) {
     var scores: array<f32, EACH>;
     var top: f32 = max_score;
     for (var i: u32 = 0u; i < EACH; i++) {
-        let visible: bool = window_start(last) <= first + key + i && first + key + i <= last;
+        let visible: bool = first_seen(row_at(index), last) <= first + key + i && first + key + i <= last;
         if index < QUERIES { scores[i] = select(LOWEST, capped(vec4(weights[index * PAGE + key + i])).x, visible); }
         top = max(top, scores[i]);
     }

@@ -10,9 +10,11 @@ const WIDTH: u32 = HEADS * HEAD;
 // A running maximum before any score: so far above a masked score that this gets no weight.
 const UNSEEN: f32 = LOWEST / 2.0;
 
-// The first position that a row sees, from the last.
-fn window_start(last: u32) -> u32 {
-    return select(0u, max(last + 1u, WINDOW) - WINDOW, WINDOW != 0u);
+// The first position that a row sees, given its last.
+fn first_seen(row: u32, last: u32) -> u32 {
+    let in_window: u32 = select(0u, max(last + 1u, WINDOW) - WINDOW, WINDOW != 0u);
+    if HAS_STARTS == 0u { return in_window; }
+    return max(text_start(row), in_window);
 }
 
 // The first column of a query's head.

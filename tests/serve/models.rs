@@ -12,8 +12,8 @@ use tempfile::{NamedTempFile, TempDir};
 use whipcrack_backend_vulkan::{self as vulkan, Vulkan};
 use whipcrack_engine::conform::session_on;
 use whipcrack_engine::{Model, Sampling, Scheduler};
-use whipcrack_server::hosting::{self, Catalog, Fault, Options, Policy};
-use whipcrack_server::{Client, Settings};
+use whipcrack_server::Settings;
+use whipcrack_server::hosting::{self, Catalog, Engine, Fault, Options, Policy};
 
 use super::ask;
 use crate::support::process::wait_until;
@@ -157,7 +157,7 @@ impl Catalog for Flaky {
         Ok((settings, Options::default()))
     }
 
-    fn load(&self, _: &Settings, _: &Options) -> Result<Scheduler<Client>, Fault> {
+    fn load(&self, _: &Settings, _: &Options) -> Result<Engine, Fault> {
         let lost_after = [150, 100].get(self.loads.fetch_add(1, Ordering::Relaxed));
         let faults = vulkan::Options {
             lost_after: Some(*lost_after.ok_or("it is gone")?),
@@ -166,7 +166,7 @@ impl Catalog for Flaky {
         let mut options = whipcrack_engine::Options::default();
         (options.context, options.chunk) = (Some(512), 64);
         let backend = Arc::new(Vulkan::open(self.device, &faults)?);
-        Ok(Scheduler::new(session_on(backend, &Model::open(self.file.path())?, &options)?))
+        Ok(Scheduler::new(session_on(backend, &Model::open(self.file.path())?, &options)?).into())
     }
 }
 

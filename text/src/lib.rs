@@ -1,8 +1,8 @@
 //! Text in and out of a model: prompt files, chat templates, tokens, and text again.
 //!
 //! A [`Tokenizer`] splits text at the vocabulary's special tokens, and passes the text between them
-//! to byte-level BPE or to SentencePiece. Both run the same merge loop, and differ in their initial
-//! symbols and in which pair they merge first.
+//! to byte-level BPE, SentencePiece or WordPiece. The first two run the same merge loop, and differ
+//! in their initial symbols and in which pair they merge first.
 //!
 //! This crate is internal, and has no stable API. Programs use `whipcrack-engine`.
 
@@ -36,6 +36,7 @@ mod tokenizer;
 mod tools;
 mod turn;
 mod vocabulary;
+mod wordpiece;
 
 use std::{io, path::PathBuf};
 

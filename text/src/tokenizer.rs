@@ -13,6 +13,7 @@ use super::{
     sentencepiece::{self, SentencePiece},
     thinking::is_markup,
     vocabulary::{Kind, Vocabulary},
+    wordpiece::WordPiece,
 };
 
 /// The limit on all special tokens' text together. The Aho-Corasick automaton takes tens of bytes
@@ -22,6 +23,7 @@ const MAX_MARKER_BYTES: usize = 1 << 20;
 enum Model {
     Bpe(Box<Bpe>),
     SentencePiece(Box<SentencePiece>),
+    WordPiece(Box<WordPiece>),
 }
 
 /// A model's vocabulary and the rules that tokenize text with it. The ids are llama.cpp's.
@@ -69,18 +71,27 @@ impl Tokenizer {
                 let model = SentencePiece::listed(metadata, &vocabulary)?;
                 (Model::SentencePiece(model.into()), true, None, None)
             }
+            // Files may leave out the ids that the first BERT has.
+            "bert" => {
+                let model = WordPiece::new(metadata, special("unknown", Some(100))?)?;
+                let (cls, sep) = (special("cls", Some(101))?, special("seperator", Some(102))?);
+                (Model::WordPiece(model.into()), true, cls, sep)
+            }
             _ => {
-                let supported = "gpt2 (byte-level BPE), llama (SentencePiece), gemma4".into();
+                let supported =
+                    "gpt2 (byte-level BPE), llama (SentencePiece), gemma4, bert (WordPiece)".into();
                 let name = name.into();
                 return Err(TextError::Unsupported { what: "tokenizer", name, supported });
             }
         };
         let (bos, eos) = (special("bos", bos)?, special("eos", eos)?);
         // Some Gemma 4 files wrongly say that they need no BOS.
-        let stated =
-            metadata.optional("tokenizer.ggml.add_bos_token")?.filter(|_| name != "gemma4");
+        let stated = metadata
+            .optional("tokenizer.ggml.add_bos_token")?
+            .filter(|_| !["gemma4", "bert"].contains(&name));
         let adds_bos = stated.unwrap_or(adds_bos);
-        let adds_eos = metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        let adds_eos =
+            name == "bert" || metadata.optional("tokenizer.ggml.add_eos_token")? == Some(true);
         if adds_bos && bos.is_none() {
             return Err(TextError::Vocabulary("it asks for a BOS token and has none".into()));
         }
@@ -144,6 +155,26 @@ impl Tokenizer {
         self.tokens(text, |_| controls)
     }
 
+    /// The ids of a text that is to be embedded. Unlike [`encode`](Self::encode), it adds an EOS that
+    /// the vocabulary asks for even with no BOS.
+    pub fn encode_input(&self, text: &str) -> Vec<u32> {
+        let mut tokens = self.encode(text);
+        tokens.extend(self.eos.filter(|_| self.adds_eos && !self.adds_bos));
+        tokens
+    }
+
+    /// The ids that a reranker scores, for a query with each document. Control tokens are not parsed.
+    pub fn encode_pairs(
+        &self,
+        query: &str,
+        documents: impl IntoIterator<Item: AsRef<str>>,
+    ) -> impl Iterator<Item = Vec<u32>> {
+        let query = self.encode_plain(query);
+        documents.into_iter().map(move |document| {
+            [&query, &self.encode_bare(document.as_ref(), false), self.eos.as_slice()].concat()
+        })
+    }
+
     /// The bytes that a token stands for in a prompt: what it prints, or else its spelling.
     pub fn piece(&self, token: u32) -> Vec<u8> {
         match self.vocabulary.kind(token) {
@@ -205,6 +236,11 @@ impl Tokenizer {
     /// The token that begins a sequence, if the vocabulary has one.
     pub fn bos(&self) -> Option<u32> {
         self.bos
+    }
+
+    /// The token that ends a sequence, if the vocabulary has one. In BERT's it is `[SEP]`.
+    pub fn eos(&self) -> Option<u32> {
+        self.eos
     }
 
     /// Whether encoded text starts with [`bos`](Self::bos).
@@ -292,6 +328,7 @@ impl Tokenizer {
             _ if text.is_empty() => {}
             Model::Bpe(model) => model.encode(&self.vocabulary, text, tokens),
             Model::SentencePiece(model) => model.encode(&self.vocabulary, text, tokens),
+            Model::WordPiece(model) => model.encode(&self.vocabulary, text, tokens),
         }
     }
 
@@ -313,7 +350,7 @@ impl Tokenizer {
                 bytes.extend(spelling().get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
             }
             (Kind::Normal, Model::Bpe(_)) => bpe::decode_piece(spelling(), bytes),
-            (Kind::Normal, Model::SentencePiece(_)) => {
+            (Kind::Normal, Model::SentencePiece(_) | Model::WordPiece(_)) => {
                 sentencepiece::decode_piece(spelling(), bytes)
             }
         }

@@ -60,7 +60,7 @@ pub struct Attention<S> {
     values: View,
     pages: View,
     partials: Arc<Region>,
-    /// Gives a row's sequence and position.
+    /// Gives a row's sequence, position and start.
     place: Program,
     /// Gives a head's sink.
     sink: Option<Program>,
@@ -111,7 +111,7 @@ impl<S: Simd> Attention<S> {
             place: Program::compile(
                 views,
                 Inputs::NONE,
-                &[a.sequence.clone(), a.position.clone()],
+                &[a.sequence.clone(), a.position.clone(), a.start.clone().unwrap_or(0_u32.into())],
                 &[],
             ),
             sink: a.sink.clone().map(|sink| Program::compile(views, Inputs::NONE, &[sink], &[])),
@@ -132,9 +132,9 @@ impl<S: Simd> Attention<S> {
     }
 
     fn row(&self, scratch: &mut Scratch, counts: Counts, index: usize) -> Row {
-        let [sequence, position] = self.place.of_row(self.simd, scratch, counts, index);
+        let [sequence, position, start] = self.place.of_row(self.simd, scratch, counts, index);
         let end = position.min(self.pages.width * PAGE - 1) + 1;
-        let start = end.saturating_sub(self.window);
+        let start = start.clamp(end.saturating_sub(self.window), end - 1);
         let covered = end - start / BLOCK * BLOCK;
         let per_split = covered.div_ceil(self.splits).next_multiple_of(BLOCK).max(SHORTEST);
         Row { index, sequence, start, end, per_split }

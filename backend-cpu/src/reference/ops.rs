@@ -227,6 +227,7 @@ fn attend(attention: &Attention, value: Values) -> Vec<u32> {
     let &Attention { queries, keys, values, pages, sequences, positions, scale, window, .. } =
         attention;
     let (sinks, cap) = (attention.sinks.map(value), attention.cap.map(f64::from));
+    let starts = attention.starts.map(value);
     let capped = |score: f64| cap.map_or(score, |cap| cap * (score / cap).tanh());
     let [queries, keys, values, pages, sequences, positions] =
         [queries, keys, values, pages, sequences, positions].map(value);
@@ -239,7 +240,8 @@ fn attend(attention: &Attention, value: Values) -> Vec<u32> {
             (cell * kv_heads + kv_head) * size
         };
         let end = positions.words()[row] as usize + 1;
-        let start = end.saturating_sub(window.unwrap_or(end));
+        let start = starts.as_ref().map_or(0, |starts| starts.words()[row] as usize);
+        let start = start.max(end.saturating_sub(window.unwrap_or(end)));
         let places: Vec<usize> = (start..end).map(place).collect();
         let (keys, values) = (keys.floats(), values.floats());
         let score = |&at: &usize| capped(dot(query, &keys[at..][..size]) * f64::from(scale));

@@ -112,6 +112,7 @@ fn hooks<'b>(scope: Scope<'b, '_>, kernel: &'b Kernel, schedule: &Schedule) {
         Kernel::Attention(attention) => {
             scope.value_hook("sequence", 1, &attention.sequence);
             scope.value_hook("position", 1, &attention.position);
+            scope.value_hook("text_start", 1, attention.start.as_ref().unwrap_or(&0_u32.into()));
             scope.value_hook("sink", 1, attention.sink.as_ref().unwrap_or(&0.0.into()));
             vec![(scope.slots[attention.queries.0].width, &attention.stores)]
         }

@@ -67,7 +67,8 @@ impl Job<'_> {
         let is_settled = |id| self.is_settled(id);
         let early_positions = is_settled(attention.pages)
             && is_ready(&attention.sequence, &is_settled)
-            && is_ready(&attention.position, &is_settled);
+            && is_ready(&attention.position, &is_settled)
+            && attention.start.iter().all(|start| is_ready(start, &is_settled));
         schedule.constants.extend(heads.constants());
         schedule.constants.extend([
             ("SCALE", heads.log2_scale.to_bits() as usize),

@@ -25,7 +25,7 @@ const HEAD: &str = "\
 #define WHIPCRACK_H";
 
 /// In the order of reading.
-const SOURCES: [&str; 14] = [
+const SOURCES: [&str; 15] = [
     "status",
     "pointers",
     "log",
@@ -37,6 +37,7 @@ const SOURCES: [&str; 14] = [
     "scheduler",
     "request",
     "stream",
+    "embedder",
     "tensor",
     "weights",
     "runtime",

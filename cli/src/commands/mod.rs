@@ -6,6 +6,7 @@ mod completions;
 mod conform;
 mod convert;
 mod devices;
+mod embed;
 mod inspect;
 mod logits;
 mod manual;
@@ -36,6 +37,8 @@ pub enum Command {
     /// Offer an OpenAI-compatible HTTP API and a chat page
     #[command(after_help = OTHER_FLAGS)]
     Serve(serve::Serve),
+    /// Print the vectors of texts as JSON, or rank texts for a query
+    Embed(embed::Embed),
     /// List, download and remove the models on this machine
     #[command(subcommand)]
     Models(models::Models),
@@ -74,6 +77,7 @@ impl Command {
             Self::Run(command) => command.run(out),
             Self::Chat(command) => command.run(out),
             Self::Serve(command) => command.run(),
+            Self::Embed(command) => command.run(out),
             Self::Models(command) => command.run(out),
             Self::Convert(command) => command.run(),
             Self::Tokenize(command) => command.run(out),

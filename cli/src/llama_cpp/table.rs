@@ -71,6 +71,10 @@ pub static ROWS: &[Row] = &[
     honoured(&["--list-devices"], "Runs `whip devices`.")
         .beside("--device").by(|_, _| Effect::Only("devices")),
 
+    // Embeddings.
+    honoured(&["--embedding -embd --embeddings $EMBEDDINGS", "--rerank --reranking $RERANKING",
+        "--pooling TYPE $POOLING", "--embd-normalize N"], "In `serve`; see [Embeddings](embeddings.md)."),
+
     // Prompts and replies.
     honoured(&["-p --prompt TEXT", "-f --file FILE"], "In `chat`, the user's first message."),
     honoured(&["-sys --system-prompt TEXT", "-sysf --system-prompt-file FILE", "-r --reverse-prompt --stop TEXT",
@@ -202,8 +206,9 @@ pub static ROWS: &[Row] = &[
          and turn a sampler off with its own flag.")
         .by(values::unless_order_is_ours),
 
-    refused(&["--embedding -embd --embeddings $EMBEDDINGS", "--rerank --reranking $RERANKING", "--pooling TYPE",
-        "--embd-normalize N", "--embd-gemma-default"], "Only text generation is offered. Keep llama-server for embeddings and reranking."),
+    refused(&["--embedding -embd --embeddings", "--rerank --reranking", "--pooling TYPE", "--embd-normalize N"],
+        "`serve` and `embed` make embeddings. The other commands only generate."),
+    refused(&["--embd-gemma-default"], "EmbeddingGemma is not supported. Use a BERT or Qwen3-Embedding."),
     refused(&["--image --audio --video FILE"], "The model takes only text. Give it with `-p` or `-f`."),
     refused(&["--control-vector FILE", "--control-vector-scaled FILE", "--control-vector-layer-range RANGE",
         "-gan --grp-attn-n N", "-gaw --grp-attn-w N", "--yarn-ext-factor X", "--yarn-attn-factor X"],

@@ -70,8 +70,8 @@ fn variables_give_way_to_flags() {
     assert_eq!(words("whip serve", &variables), "serve --model=a --ctx-size=9 --api-key=");
     assert_eq!(words("whip chat -hf b -c 1", &variables), "chat --hf-repo=b --ctx-size=1");
     assert_eq!(words("whip bench -m b", &variables), "bench --model=b");
-    let refusal = translate("whip serve", &[("LLAMA_ARG_EMBEDDINGS", "1")]).unwrap_err();
-    assert!(refusal.contains("LLAMA_ARG_EMBEDDINGS is not supported"), "{refusal}");
+    let refusal = translate("whip serve", &[("LLAMA_ARG_RPC", "a")]).unwrap_err();
+    assert!(refusal.contains("LLAMA_ARG_RPC is not supported"), "{refusal}");
 }
 
 #[test]

@@ -180,6 +180,8 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             let rows = floats(&attention.queries)?.first().copied();
             let (sequences, positions) = (ids(&attention.sequences)?, ids(&attention.positions)?);
             require(rows == Some(sequences) && rows == Some(positions), "the row counts differ")?;
+            let starts = attention.starts.as_ref().map(ids).transpose()?;
+            require(starts.is_none_or(|starts| starts == positions), "each row needs a start")?;
             check_cache(g, attention)?;
             let sinks = attention.sinks.as_ref().map(floats).transpose()?;
             let heads = &g[attention.queries].shape[1..2];

@@ -144,8 +144,11 @@ pub struct Attention {
     pub pages: NodeId,
     /// `[rows]`: each row's sequence.
     pub sequences: NodeId,
-    /// `[rows]`: each row's position.
+    /// `[rows]`: each row's position. An encoder gives all rows of a text that of its last.
     pub positions: NodeId,
+    /// `[rows]`: if present, the first position that each row sees, which is at most its own. In a
+    /// prompt, neither goes down from one row to the next.
+    pub starts: Option<NodeId>,
     /// Multiplies the scores before the softmax.
     pub scale: f32,
     /// If present, a scaled score `s` becomes `cap * tanh(s / cap)`. It is positive.
@@ -182,7 +185,7 @@ impl Op {
             Attention(a) => {
                 let cache = [&mut a.queries, &mut a.keys, &mut a.values, &mut a.pages];
                 let places = [&mut a.sequences, &mut a.positions];
-                cache.into_iter().chain(places).chain(&mut a.sinks).collect()
+                cache.into_iter().chain(places).chain(&mut a.starts).chain(&mut a.sinks).collect()
             }
             DeltaRule(d) => {
                 let (words, log) = d.recurrence.parts_mut();

@@ -86,6 +86,7 @@ impl fmt::Display for Kernel {
                 let window = a.window.map_or_else(String::new, |len| format!("at most {len} "));
                 let (position, pages, sequence) = (&a.position, a.pages, &a.sequence);
                 writeln!(f, "  {window}up to position {position} of {pages}[{sequence}]")?;
+                a.start.iter().try_for_each(|start| writeln!(f, "  from position {start}"))?;
                 a.cap.iter().try_for_each(|cap| writeln!(f, "  soft cap {cap}"))?;
                 a.sink.iter().try_for_each(|sink| writeln!(f, "  sink {sink}"))?;
                 stores(f, &a.stores)

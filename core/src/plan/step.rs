@@ -139,6 +139,8 @@ pub struct Attention {
     pub sequence: Expr,
     /// In terms of [`Var::Row`].
     pub position: Expr,
+    /// In terms of [`Var::Row`].
+    pub start: Option<Expr>,
     /// Elements in a head.
     pub head_size: usize,
     /// Multiplies the scores.
@@ -308,7 +310,11 @@ impl Kernel {
             Self::Gather(g) => exprs_mut(&mut g.stores).chain([&mut g.index]).collect(),
             Self::Attention(a) => {
                 let place = [&mut a.sequence, &mut a.position];
-                exprs_mut(&mut a.stores).chain(place).chain(&mut a.sink).collect()
+                exprs_mut(&mut a.stores)
+                    .chain(place)
+                    .chain(&mut a.start)
+                    .chain(&mut a.sink)
+                    .collect()
             }
             Self::DeltaRule(d) => {
                 let inputs = [&mut d.query, &mut d.key, &mut d.value, &mut d.decay, &mut d.beta];

@@ -13,8 +13,9 @@ use super::config::Config;
 use super::dialect::Dialect;
 use super::experts::Experts;
 use super::tensors::{Renamer, Tensors};
-use super::{Error, Keys, Weight, vocabulary};
+use super::{Error, Keys, Weight, bert, pooling, vocabulary};
 use crate::families::{self, Family};
+use crate::forward::Pattern;
 use whipcrack_text::read_text;
 
 /// The folder that describes a checkpoint.
@@ -30,26 +31,40 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     let (src, folder) = (if is_shard { folder } else { src }, Folder(folder));
     let json: Value = folder.required("config.json")?;
     let (family, dialect) = family(&json)?;
-    let json = language_model(&json, (dialect.defaults)());
-    let config = Config::deserialize(&json).map_err(|e| folder.fault("config.json", e))?;
-    (dialect.check)(&config)?;
-    let experts = dialect.mixture.map_or(Ok(None), |mixture| Experts::read(mixture, &config))?;
-    let (experts, unused) = (experts.as_ref(), Tensors::new(safetensors::open(src)?)?);
-    let mut weights = Vec::new();
-    for weight in (Renamer { family, dialect, config: &config, experts, unused }).weights()? {
-        weights.extend((dialect.split)(&config, weight)?);
-    }
-
     let mut metadata = Metadata::default();
     metadata.insert("general.architecture", family.architecture);
     if let Some(name) = folder.model_name() {
         metadata.insert("general.name", name);
     }
     let keys = &mut Keys { family: family.architecture, metadata: &mut metadata };
+    if matches!(family.pattern, Pattern::Encoder) {
+        let weights = bert::read(folder, safetensors::open(src)?, keys)?;
+        return Ok((metadata, weights));
+    }
+
+    let mut json = language_model(&json, (dialect.defaults)());
+    // A decoder can still generate, whatever else its folder makes of it.
+    let is_embedder = pooling::describe(folder, keys).unwrap_or(false);
+    let unused = Tensors::new(safetensors::open(src)?)?;
+    if is_embedder && !unused.has("lm_head") {
+        json["tie_word_embeddings"] = true.into();
+    }
+    let config = Config::deserialize(&json).map_err(|e| folder.fault("config.json", e))?;
+    (dialect.check)(&config)?;
+    let experts = dialect.mixture.map_or(Ok(None), |mixture| Experts::read(mixture, &config))?;
+    let experts = experts.as_ref();
+    let mut weights = Vec::new();
+    for weight in (Renamer { family, dialect, config: &config, experts, unused }).weights()? {
+        weights.extend((dialect.split)(&config, weight)?);
+    }
+
     config.describe(dialect.activation, experts, keys)?;
     let rotated = (dialect.finish)(&config, &mut weights, keys)?;
     let divisors = config.rope().describe(rotated, rotated < config.head(), keys)?;
     vocabulary::describe(folder, &json, weights[0].rows(), &mut metadata)?;
+    if is_embedder {
+        vocabulary::end_as_template(folder, &mut metadata)?;
+    }
     for (name, divisors) in divisors {
         weights.push(Tensor::from_f32(name, &[divisors.len()], &divisors).into());
     }
@@ -63,8 +78,8 @@ pub fn check_family(folder: &Path) -> Result<(), Error> {
 
 fn family(config: &Value) -> Result<(&'static Family, &'static Dialect), Error> {
     let class = config["architectures"][0].as_str().unwrap_or("an unnamed architecture");
-    let Some(&family) = families::ALL.iter().find(|family| family.classes.contains(&class)) else {
-        let known = Vec::from_iter(families::ALL.iter().flat_map(|family| family.classes).copied());
+    let Some(family) = families::all().find(|family| family.classes.contains(&class)) else {
+        let known = Vec::from_iter(families::all().flat_map(|family| family.classes).copied());
         return Err(Error::Unsupported(format!("{class}, only {}", known.join(", "))));
     };
     let (dialect, quantization) = (Dialect::of(family, class), &config["quantization_config"]);

@@ -14,8 +14,15 @@ use whipcrack_core::gguf::Metadata;
 use super::{Error, Weight};
 
 /// Matrices with one of these in their name are small and delicate, and stay as they are.
-const KEPT: &[&str] =
-    &["_norm", "per_layer_model_proj", "position_embd", "conv1d", "shortconv.conv"];
+const KEPT: &[&str] = &[
+    "_norm",
+    "per_layer_model_proj",
+    "position_embd",
+    "token_types",
+    "cls.",
+    "conv1d",
+    "shortconv.conv",
+];
 
 /// What a file's weights are stored as: one format for most, and finer ones where it matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

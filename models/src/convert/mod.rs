@@ -3,6 +3,7 @@
 //! Either source becomes metadata and a list of weights. [`FileType`] picks a format for each,
 //! and their rows stream from the mapped source to the output, a batch at a time.
 
+mod bert;
 mod checkpoint;
 mod config;
 mod deepseek;
@@ -14,6 +15,7 @@ mod gemma;
 mod gpt_oss;
 mod granite;
 mod lfm2;
+mod pooling;
 mod qwen35;
 mod rope;
 mod source;
@@ -21,6 +23,7 @@ mod tensors;
 mod variants;
 mod vocabulary;
 mod weight;
+mod wordpiece;
 
 use std::fs;
 use std::io::BufWriter;

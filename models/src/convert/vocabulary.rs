@@ -81,7 +81,7 @@ const VISIBLE: [&str; 7] = [
 
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Kind {
     Normal = 1,
     Unknown,
     Control,
@@ -134,10 +134,10 @@ enum Merge {
 }
 
 #[derive(Deserialize)]
-struct Added {
-    id: usize,
-    content: String,
-    special: bool,
+pub struct Added {
+    pub id: usize,
+    pub content: String,
+    pub special: bool,
 }
 
 /// Adds a vocabulary of `size` tokens, its special tokens and its chat template.
@@ -202,7 +202,21 @@ pub fn describe(
     templates(folder, &settings["chat_template"], out)
 }
 
-/// Every token's text and type. Rows of the embedding table that have no token get a filler.
+/// Makes EOS the token that the tokenizer puts after a text, whose vector an embedding model is
+/// trained to give. Its settings may name the end of a chat's turn instead.
+pub fn end_as_template(folder: Folder, out: &mut Metadata) -> Result<(), Error> {
+    let tokenizer: Tokenizer = folder.required("tokenizer.json")?;
+    let last = tokenizer.template().last().map(|item| &item["SpecialToken"]["id"]);
+    if let Some(token) =
+        tokenizer.added_tokens.iter().find(|it| last.is_some_and(|id| *id == it.content))
+    {
+        out.insert("tokenizer.ggml.eos_token_id", token.id);
+        out.insert("tokenizer.ggml.add_eos_token", true);
+    }
+    Ok(())
+}
+
+/// Every token's text and type.
 fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i32>), Error> {
     let plain = bpe.vocab.iter().map(|(text, &id)| {
         let byte = bpe.byte_fallback && text.len() == 6 && text.starts_with("<0x");
@@ -220,13 +234,24 @@ fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i
                 (*id, text.replace('▁', " "), Kind::UserDefined)
             }
         });
+    let unknown = |(id, text, kind): (usize, String, Kind)| {
+        let kind = if bpe.unk_token.as_ref() == Some(&text) { Kind::Unknown } else { kind };
+        (id, text, kind)
+    };
+    in_order(plain.chain(added).map(unknown), size)
+}
+
+/// The texts and types of numbered tokens. Rows of the embedding table that have none get a filler.
+pub fn in_order(
+    numbered: impl Iterator<Item = (usize, String, Kind)>,
+    size: usize,
+) -> Result<(Vec<String>, Vec<i32>), Error> {
     let mut tokens = Vec::from_iter((0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)));
-    for (id, text, kind) in plain.chain(added) {
+    for (id, text, kind) in numbered {
         let Some(token) = tokens.get_mut(id) else {
             return Err(Error::Inconsistent(format!("has {size} embeddings, but a token {id}")));
         };
-        let unknown = bpe.unk_token.as_ref() == Some(&text);
-        *token = (text, if unknown { Kind::Unknown } else { kind });
+        *token = (text, kind);
     }
     Ok(tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip())
 }
@@ -310,13 +335,17 @@ impl Tokenizer {
             || steps(&self.pre_tokenizer, "pretokenizers").iter().any(metaspace)
     }
 
+    /// What a lone text is framed as.
+    fn template(&self) -> &[Value] {
+        let steps = steps(&self.post_processor, "processors");
+        steps.iter().find_map(|step| step["single"].as_array()).map_or(&[], Vec::as_slice)
+    }
+
     /// Whether a special token goes before the text, and whether one goes after it.
     fn frame(&self) -> (bool, bool) {
-        let steps = steps(&self.post_processor, "processors");
-        let items = steps.iter().find_map(|step| step["single"].as_array());
         let special =
             |item: Option<&Value>| item.is_some_and(|item| item["SpecialToken"].is_object());
-        items.map_or((false, false), |items| (special(items.first()), special(items.last())))
+        (special(self.template().first()), special(self.template().last()))
     }
 }
 

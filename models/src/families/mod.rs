@@ -1,5 +1,6 @@
 //! Model families, one to a file. A family knows no backend and no weight format.
 
+pub(crate) mod bert;
 pub(crate) mod deepseek2;
 mod gemma2;
 mod gemma3;
@@ -24,8 +25,8 @@ use whipcrack_core::graph::Value;
 use crate::forward::{Block, Forward, Pattern};
 use whipcrack_core::Error;
 
-/// Every supported family.
-pub static ALL: &[&Family] = &[
+/// Every family that generates text.
+pub static DECODERS: &[&Family] = &[
     &llama::LLAMA,
     &qwen2::QWEN2,
     &qwen3::QWEN3,
@@ -47,11 +48,16 @@ pub static ALL: &[&Family] = &[
     &deepseek2::DEEPSEEK2,
 ];
 
+/// Every supported family.
+pub fn all() -> impl Iterator<Item = &'static Family> {
+    DECODERS.iter().copied().chain([&bert::BERT])
+}
+
 /// A family's equations, and how its Hugging Face checkpoints correspond to its GGUF files.
 pub struct Family {
     /// The value of `general.architecture`.
     pub architecture: &'static str,
-    /// The logits of a batch's output rows.
+    /// The logits of a batch's output rows, or an encoder's last layer.
     pub forward: for<'g> fn(&Forward<'g>) -> Result<Value<'g>, Error>,
     /// Which layers have which state.
     pub pattern: Pattern,
@@ -68,14 +74,14 @@ pub struct Family {
 
 /// The family that a value of `general.architecture` names.
 pub fn find(architecture: &str) -> Result<&'static Family, Error> {
-    ALL.iter().copied().find(|family| family.architecture == architecture).ok_or_else(|| {
+    all().find(|family| family.architecture == architecture).ok_or_else(|| {
         Error::Unsupported(match architecture {
             "clip" => {
                 "this is a vision projector (mmproj); pass the language model that goes with it"
                     .into()
             }
             _ => {
-                let known = Vec::from_iter(ALL.iter().map(|family| family.architecture)).join(", ");
+                let known = Vec::from_iter(all().map(|family| family.architecture)).join(", ");
                 format!("the model family {architecture:?} is not supported; use one of {known}")
             }
         })

@@ -8,7 +8,8 @@ use super::keys::{Keys, unsupported};
 use super::rope::Rope;
 
 const MOST_LAYERS: usize = 1024;
-const EPSILON: &str = "attention.layer_norm_rms_epsilon";
+const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
+const LAYER_NORM_EPSILON: &str = "attention.layer_norm_epsilon";
 
 /// What every family's file states.
 #[derive(Clone, Debug, Default)]
@@ -78,6 +79,8 @@ pub enum Pattern {
     },
     /// Those with no KV heads are recurrent.
     ByHeads,
+    /// All see a whole text at once, and remember nothing.
+    Encoder,
 }
 
 /// What the windowed layers have in common.
@@ -143,9 +146,11 @@ impl Config {
             let head_size = if state == StateKind::Windowed { windowed_head } else { head_size };
             LayerConfig { ffn: ffn[n], kv_heads: kv_heads[n], head_size, state }
         };
-        let epsilon: f32 = keys.required(EPSILON)?;
+        let name =
+            if matches!(pattern, Pattern::Encoder) { LAYER_NORM_EPSILON } else { RMS_EPSILON };
+        let epsilon: f32 = keys.required(name)?;
         if !(0.0..=1.0).contains(&epsilon) {
-            return Err(keys.malformed(EPSILON, epsilon));
+            return Err(keys.malformed(name, epsilon));
         }
         // Some files count the block and leave its weights out.
         let has_mtp = gguf.tensor(&format!("blk.{count}.nextn.eh_proj.weight")).is_some();

@@ -51,6 +51,11 @@ impl<'g> Layer<'_, 'g> {
         self.model.norm(&self.name(name), x)
     }
 
+    /// See [`Forward::layer_norm`].
+    pub fn layer_norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+        self.model.layer_norm(&self.name(name), x)
+    }
+
     /// See [`Forward::linear`].
     pub fn linear(&self, name: &str, x: Value<'g>, width: usize) -> Result<Value<'g>, Error> {
         self.model.linear(&self.name(name), x, width)

@@ -15,6 +15,14 @@ pub mod state {
     pub const SEQUENCES: &str = "sequences";
     /// The rows of a prompt whose logits are wanted, in order.
     pub const OUTPUTS: &str = "outputs";
+    /// For each row of [packed](super::Layout::packs_texts) texts, where its text starts in the cache.
+    pub const STARTS: &str = "starts";
+    /// Where its text's last token lies there.
+    pub const ENDS: &str = "ends";
+    /// Its token type: one in the second text of a pair, and else zero.
+    pub const TOKEN_TYPES: &str = "token types";
+    /// What the last layer makes of each such row.
+    pub const HIDDEN: &str = "hidden";
     /// Each sequence's pages.
     pub const PAGES: &str = "pages";
     /// The same for windowed layers. Only the entries of the window are current.
@@ -54,6 +62,8 @@ pub struct Layout {
     /// Whether the host serves each [lookup](super::Forward::lookup), through state that is named
     /// as the table.
     pub tables_in_file: bool,
+    /// Whether a run holds several texts, which follow each other in one sequence's pages.
+    pub packs_texts: bool,
     /// Whether routers record their choices, and let the host overrule them.
     pub traces_routes: bool,
 }

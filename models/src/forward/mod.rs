@@ -9,6 +9,7 @@ mod layer;
 mod layout;
 mod mtp;
 mod paged;
+mod pooling;
 mod recurrent;
 mod rope;
 
@@ -23,11 +24,12 @@ pub use layer::Layer;
 pub use layout::{Layout, PageLayout, state};
 pub use mtp::Block;
 pub use paged::{Cache, Paging};
+pub use pooling::{CLASSIFIER, Pooling};
 pub use recurrent::{DeltaInputs, Recurrent, RecurrentLayout, TAPS};
 pub use rope::Rope;
 use whipcrack_core::Error;
 use whipcrack_core::gguf::Gguf;
-use whipcrack_core::graph::{Builder, Dim, Element, NodeId, Shape, Value};
+use whipcrack_core::graph::{Builder, Dim, Element, NodeId, Reduction, Shape, Value};
 use whipcrack_core::plan::Role;
 use whipcrack_core::tensor::Tensor;
 
@@ -48,6 +50,11 @@ impl<'g> Rows<'g> {
         let [tokens, positions, sequences] = [state::TOKENS, state::POSITIONS, state::SEQUENCES]
             .map(|name| g.state(name, Element::U32, Shape::new(Dim::TOKENS, &[])));
         Self { tokens, positions, sequences }
+    }
+
+    /// Another integer that the host writes for each.
+    pub fn input(self, name: &str) -> Value<'g> {
+        self.tokens.builder.state(name, Element::U32, self.tokens.shape())
     }
 }
 
@@ -73,6 +80,8 @@ pub struct Forward<'g> {
     gguf: &'g Gguf,
     /// The result of the last layer, once the head has been given it.
     last_layer: Cell<Option<NodeId>>,
+    /// The same after its norm.
+    head_input: Cell<Option<NodeId>>,
 }
 
 impl<'g> Forward<'g> {
@@ -92,11 +101,12 @@ impl<'g> Forward<'g> {
             keys: Keys::of(gguf)?,
             layout,
             rows,
-            outputs: (role == Role::Prompt).then(outputs),
+            outputs: (role == Role::Prompt && !layout.packs_texts).then(outputs),
             paged: Paging::new(layout, &layout.paged, rows),
             windowed: layout.windowed.as_ref().map(|pages| Paging::new(layout, pages, rows)),
             recurrent: Recurrent::new(g, layout.recurrent, role),
             last_layer: Cell::new(None),
+            head_input: Cell::new(None),
         })
     }
 
@@ -134,6 +144,21 @@ impl<'g> Forward<'g> {
     /// RMS norm of the last axis, with a gain.
     pub fn norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         Ok(x.rms_norm(self.config.epsilon) * self.gain(name, x.width())?)
+    }
+
+    /// Layer norm of the last axis, with a gain and a bias.
+    pub fn layer_norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+        let centered = x - x.reduce(Reduction::Sum) / x.width() as f32;
+        Ok(self.norm(name, centered)? + self.constant(&format!("{name}.bias"), &[x.width()])?)
+    }
+
+    /// A matrix of any height, which a file may hold as a vector if it has one row.
+    pub fn matrix(&self, name: &str, width: usize) -> Result<Value<'g>, Error> {
+        let name = format!("{name}.weight");
+        let rows = self.gguf.tensor(&name).map_or(1, Tensor::rows);
+        let tensor =
+            self.tensor(&name, &[width]).or_else(|_| self.tensor(&name, &[rows, width]))?;
+        Ok(self.g.constant(&tensor.shard(0..rows)))
     }
 
     /// A projection to `width`, with its scale and its bias if the file has those.
@@ -175,14 +200,21 @@ impl<'g> Forward<'g> {
     pub fn head_after(&self, norm: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.last_layer.set(Some(x.id));
         let hidden = self.norm(norm, self.output_rows(x))?;
+        self.head_input.set(Some(hidden.id));
         self.linear(self.head_name(), hidden, self.config.vocabulary)
+    }
+
+    /// What the head has projected, if the equations have come so far.
+    pub fn head_input(&self) -> Option<Value<'g>> {
+        self.head_input.get().map(|id| Value { builder: self.g, id })
     }
 
     fn head_name(&self) -> &'static str {
         if self.has("output.weight") { "output" } else { "token_embd" }
     }
 
-    fn has(&self, name: &str) -> bool {
+    /// Whether the file has a tensor of this whole name.
+    pub fn has(&self, name: &str) -> bool {
         self.gguf.tensor(name).is_some()
     }
 
@@ -190,7 +222,8 @@ impl<'g> Forward<'g> {
         Ok(self.g.constant(self.tensor(name, shape)?))
     }
 
-    fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Value<'g>>, Error> {
+    /// A tensor, by its whole name, if the file has it.
+    pub fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Value<'g>>, Error> {
         self.has(name).then(|| self.constant(name, shape)).transpose()
     }
 

@@ -4,7 +4,7 @@
 use whipcrack_core::graph::{Attention, Builder, Dim, Element, Op, PAGE, Shape, Value};
 
 use super::hadamard::{Side, rotated};
-use super::{Layout, PageLayout, Rows};
+use super::{Layout, PageLayout, Rows, state};
 
 /// A pool of pages, for the rows of a batch.
 #[derive(Clone, Copy)]
@@ -13,6 +13,10 @@ pub struct Paging<'g> {
     layout: &'g PageLayout,
     rows: Rows<'g>,
     table: Value<'g>,
+    /// Where each row's text starts in its sequence, if that holds several.
+    starts: Option<Value<'g>>,
+    /// The last position of its sequence that each row sees.
+    lasts: Value<'g>,
     /// Where each row's keys and values go.
     cells: Value<'g>,
     /// Each row's entry of the RoPE table.
@@ -39,12 +43,14 @@ impl<'g> Paging<'g> {
     pub(super) fn new(session: &Layout, layout: &'g PageLayout, rows: Rows<'g>) -> Self {
         let (g, sequences, entries) = (rows.tokens.builder, session.sequences, session.paged.pages);
         let table = g.state(layout.table, Element::U32, Shape::fixed(&[sequences, entries]));
+        let starts = session.packs_texts.then(|| rows.input(state::STARTS));
+        let places = starts.map_or(rows.positions, |starts| starts + rows.positions);
         let page = table
             .reshape(Shape::fixed(&[sequences * entries]))
-            .gather(rows.sequences * entries + rows.positions / PAGE);
-        let cells = page * PAGE + rows.positions % PAGE;
+            .gather(rows.sequences * entries + places / PAGE);
+        let cells = page * PAGE + places % PAGE;
         let rope = g.constant(&layout.rope).gather(rows.positions);
-        Self { g, layout, rows, table, cells, rope }
+        Self { g, layout, rows, table, starts, lasts: places, cells, rope }
     }
 
     /// Adds the batch's `[tokens, heads, size]` to the cache of this name.
@@ -67,16 +73,23 @@ impl<'g> Cache<'g> {
         self.attend_within(self.paging.layout.window, queries, scale)
     }
 
+    /// The same over all of each row's text, as an encoder has it.
+    pub fn attend_both_ways(mut self, queries: Value<'g>, scale: f32) -> Value<'g> {
+        self.paging.lasts = self.paging.rows.input(state::ENDS);
+        self.attend(queries, scale)
+    }
+
     /// The same over a window, whose positions the cache must hold.
     pub fn attend_within(self, window: Option<usize>, queries: Value<'g>, scale: f32) -> Value<'g> {
-        let Paging { g, rows, table, .. } = self.paging;
+        let Paging { g, rows, table, starts, lasts, .. } = self.paging;
         let attention = Attention {
             queries: rotated(queries, Side::Keys, self.keys.element()).id,
             keys: self.keys.id,
             values: self.values.id,
             pages: table.id,
             sequences: rows.sequences.id,
-            positions: rows.positions.id,
+            positions: lasts.id,
+            starts: starts.map(|starts| starts.id),
             scale,
             cap: self.cap,
             window,

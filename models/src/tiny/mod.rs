@@ -1,5 +1,6 @@
 //! Tiny models with random weights.
 
+mod bert;
 mod experts;
 mod variants;
 
@@ -35,7 +36,10 @@ const WIDE: Layer = Layer { head_size: 128, kv_heads: 1, ffn: 256, ..PLAIN };
 /// vocabulary of bytes, padded to `vocabulary` tokens if that is more than 259. `mixtral` and
 /// `gemma4moe` name `llama` and `gemma4` with experts.
 pub fn tiny_model(architecture: &str, vocabulary: usize) -> Vec<u8> {
-    write(architecture, vocabulary, |_| ())
+    match architecture {
+        "bert" => bert::write(vocabulary),
+        _ => write(architecture, vocabulary, |_| ()),
+    }
 }
 
 /// A tiny Qwen3.5 whose multi-token prediction is right. Its layers add `noise` times their usual
@@ -81,11 +85,7 @@ fn write(name: &str, vocabulary: usize, change: impl FnMut(&mut Tensor)) -> Vec<
     }
     tensors.all.iter_mut().for_each(change);
 
-    let mut metadata = Metadata::default();
-    metadata.insert("general.architecture", architecture.to_string());
-    for (key, value) in keys {
-        metadata.insert(format!("{architecture}.{key}"), value);
-    }
+    let mut metadata = metadata(architecture, keys);
     metadata.insert("tokenizer.ggml.model", "llama".to_string());
     if base == "qwen35" {
         metadata.insert("tokenizer.ggml.eos_token_id", 2_u32);
@@ -93,10 +93,16 @@ fn write(name: &str, vocabulary: usize, change: impl FnMut(&mut Tensor)) -> Vec<
     metadata.insert("tokenizer.ggml.scores", vec![0.0_f32; tokens.len()]);
     metadata.insert("tokenizer.ggml.tokens", tokens);
     metadata.insert("tokenizer.ggml.token_type", kinds);
+    tensors.write(&metadata)
+}
 
-    let mut file = Vec::new();
-    gguf::write(&mut file, &metadata, &tensors.all).expect("memory takes every write");
-    file
+fn metadata(architecture: &str, keys: Vec<(&str, Value)>) -> Metadata {
+    let mut metadata = Metadata::default();
+    metadata.insert("general.architecture", architecture.to_string());
+    for (key, value) in keys {
+        metadata.insert(format!("{architecture}.{key}"), value);
+    }
+    metadata
 }
 
 /// A later key overrides an earlier one.
@@ -229,6 +235,12 @@ struct Tensors {
 }
 
 impl Tensors {
+    fn write(&self, metadata: &Metadata) -> Vec<u8> {
+        let mut file = Vec::new();
+        gguf::write(&mut file, metadata, &self.all).expect("memory takes every write");
+        file
+    }
+
     fn add(&mut self, name: &str, format: &'static Format, shape: &[usize], scale: f32) {
         self.all.push(random_tensor(name, format, shape, scale, &mut self.rng));
     }

@@ -194,6 +194,7 @@ impl<'g> Lowering<'g> {
         let space = Space::of(&node.shape);
         let [sequence, position] =
             [op.sequences, op.positions].map(|ids| self.load(ids, &space, &space.coords[..1]));
+        let start = op.starts.map(|ids| self.load(ids, &space, &space.coords[..1]));
         let queries = self.stored_as(op.queries, Element::F32);
         let [keys, values, pages] = [op.keys, op.values, op.pages].map(|id| self.buffer(id));
         let (head_size, scale) = (node.shape.at(2), op.scale);
@@ -208,6 +209,7 @@ impl<'g> Lowering<'g> {
                 pages,
                 sequence,
                 position,
+                start,
                 head_size,
                 scale,
                 cap: op.cap,

@@ -1,4 +1,4 @@
-//! The graph of one step: a model's equations, and the choice of the next tokens.
+//! The graph of one run: a model's equations, and the choice of the next tokens.
 
 use whipcrack_core::graph::{Builder, Dim, Element, Graph, Shape, Value};
 use whipcrack_core::tensor::Tensor;
@@ -8,7 +8,7 @@ use super::mtp::Mtp;
 use crate::model::Equations;
 use crate::sampling::RULED_OUT;
 use crate::sampling::device::Sampler;
-use crate::{Error, Model, Role};
+use crate::{Error, Model, Pooling, Role};
 
 /// The graph that takes a batch of tokens to the next ones. A decode step feeds its picks back, so
 /// that it can be replayed with no word from the host.
@@ -25,11 +25,7 @@ pub(super) fn step(
         .map_or(written.tokens, |mtp| mtp.resolve(written.tokens));
     let forward =
         Forward::new((&model.gguf, &model.config), layout, role, Rows { tokens, ..written })?;
-    let logits = match &model.equations {
-        Equations::Family(family) => (family.forward)(&forward)?,
-        Equations::Defined(definition) => definition.logits(&forward)?,
-    };
-    let logits = without_suppressed(model, logits)?;
+    let logits = without_suppressed(model, equations(model, &forward)?)?;
     let logits = g.state(state::LOGITS, Element::F32, logits.shape()).assign(logits);
 
     let advance = || positions.assign(positions + 1_u32);
@@ -50,7 +46,30 @@ pub(super) fn step(
         mtp.follow(&forward, result)?;
         (role == Role::Decode).then(advance);
     }
-    model.adapters.iter().try_fold(g.finish(Some(result))?, |graph, adapter| adapter.apply(&graph))
+    adapted(model, g.finish(Some(result))?)
+}
+
+/// The graph that takes the tokens of some texts to their vectors, or to a reranker's scores.
+pub(super) fn embedding(model: &Model, layout: &Layout, pooling: Pooling) -> Result<Graph, Error> {
+    let g = &Builder::default();
+    let file = (&*model.gguf, &model.config);
+    let forward = Forward::new(file, layout, Role::Prompt, Rows::from_host(g))?;
+    let result = equations(model, &forward)?;
+    let hidden = forward.head_input().unwrap_or(result);
+    let output = if pooling == Pooling::Rank { forward.classify(hidden)? } else { hidden };
+    g.state(state::HIDDEN, Element::F32, output.shape()).assign(output);
+    adapted(model, g.finish(None)?)
+}
+
+fn equations<'g>(model: &Model, forward: &Forward<'g>) -> Result<Value<'g>, Error> {
+    match &model.equations {
+        Equations::Family(family) => (family.forward)(forward),
+        Equations::Defined(definition) => definition.logits(forward),
+    }
+}
+
+fn adapted(model: &Model, graph: Graph) -> Result<Graph, Error> {
+    model.adapters.iter().try_fold(graph, |graph, adapter| adapter.apply(&graph))
 }
 
 /// Rules out the tokens that the file says must never be picked, such as those that stand for images.

@@ -4,6 +4,7 @@ mod fit;
 mod graph;
 pub(crate) mod mtp;
 mod offload;
+mod packing;
 mod sizes;
 mod winners;
 mod work;
@@ -11,11 +12,13 @@ mod work;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use whipcrack_core::backend::{Backend, Device, Executor, Filled};
+use rayon::prelude::*;
+use whipcrack_core::backend::{self, Backend, Device, Executor, Filled};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_models::forward::state;
 
+pub(crate) use self::packing::Packing;
 pub(crate) use self::winners::{Winners, shape};
 pub(crate) use self::work::Work;
 use crate::devices::shared::{self, HostOptions};
@@ -38,6 +41,8 @@ pub struct Blueprint {
     pub(crate) context: usize,
     pub(crate) sequences: usize,
     pub(crate) vocabulary: usize,
+    /// Present if the plans are an embedder's, which has none for decoding.
+    pub(crate) packing: Option<Packing>,
     /// See [`Options::draft`].
     pub(crate) draft: usize,
     /// See [`Options::mtp`]; zero if the model has no block or the device no room.
@@ -122,9 +127,40 @@ impl Blueprint {
         &self.plans
     }
 
-    /// Compiles and uploads the plans.
+    /// Compiles and uploads the plans of a session.
     pub(crate) fn load(&self, filled: &Filled) -> Result<Box<dyn Executor>, Error> {
+        if self.packing.is_some() {
+            let advice = "use `whip embed`, or another model";
+            return Err(Error::Unsupported(format!(
+                "this model embeds text, and cannot generate; {advice}"
+            )));
+        }
+        self.executor(filled)
+    }
+
+    /// Compiles and uploads any plans.
+    pub(crate) fn executor(&self, filled: &Filled) -> Result<Box<dyn Executor>, Error> {
         Ok(shared::load(&*self.backend, &self.plans, self.host, filled)?)
+    }
+
+    /// Looks tokens up in the tables that stay in host memory.
+    pub(crate) fn write_lookups(
+        &self,
+        executor: &mut dyn Executor,
+        tokens: &[u32],
+    ) -> Result<(), Error> {
+        for table in &self.host_tables {
+            let mut rows = vec![0.0; tokens.len() * table.width()];
+            let rows_and_tokens = rows.par_chunks_mut(table.width()).zip(tokens);
+            let size = table.format.size_of(table.width());
+            let read = rows_and_tokens.try_for_each(|(row, &token)| {
+                let start = token as usize * size;
+                table.data.read(start..start + size).map(|bytes| table.format.decode(&bytes, row))
+            });
+            read.ok_or(backend::Error::FileChanged)?;
+            executor.write(&table.name, 0, bytemuck::cast_slice(&rows))?;
+        }
+        Ok(())
     }
 
     /// The most rows of a prompt's run.
@@ -178,7 +214,7 @@ impl Blueprint {
         self.backend.device()
     }
 
-    /// Positions in the KV cache.
+    /// Positions in the KV cache; for an embedder, the most tokens in a text.
     pub fn context(&self) -> usize {
         self.context
     }
@@ -220,6 +256,7 @@ impl Blueprint {
     /// through, such as `wgsl`. It is that of a whole chunk, or of a step for all sequences. The
     /// text is for people, and may change.
     pub fn emit(&self, role: Role, stage: &str) -> Result<String, Error> {
+        let role = if self.packing.is_some() { Role::Prompt } else { role };
         let rows = if role == Role::Prompt { self.prompt_rows() } else { self.sequences };
         let plan = &self.plans[self.plan_for(role, rows)];
         match stage {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use whipcrack_core::backend::{Backend, Capabilities, Kind};
-use whipcrack_core::graph::{CHUNK, Counts, LONGEST_RANKING, Op, PAGE};
+use whipcrack_core::graph::{CHUNK, Counts, Graph, LONGEST_RANKING, Op, PAGE};
 use whipcrack_models::forward::{Layout, PageLayout, RecurrentLayout, state};
 use whipcrack_planner::Planner;
 
 use super::mtp::Mtp;
-use super::{Blueprint, graph};
+use super::{Blueprint, Packing, graph};
 use crate::devices::shared::HostOptions;
 use crate::devices::{DRAFT_BACKOFF, DRAFT_VOCABULARY, RUN_AHEAD};
 use crate::model::Equations;
@@ -35,7 +35,9 @@ const REDUCED_VOCABULARY: usize = 1 << 16;
 const MOST_CHECKPOINTS: usize = 1024;
 
 pub(super) fn wanted_context(model: &Model, options: &Options) -> usize {
-    options.context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT))
+    let context = options.context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT));
+    // An encoder has learned a vector for each of its positions.
+    if model.is_encoder() { context.min(model.trained_context()) } else { context }
 }
 
 impl Blueprint {
@@ -77,6 +79,7 @@ impl Blueprint {
             context,
             sequences: options.sequences,
             vocabulary: model.vocabulary(),
+            packing: Packing::of(model, options)?,
             draft: options.draft.min(LONGEST_DRAFT),
             mtp: if model.has_mtp() { options.mtp.min(LONGEST_MTP_DRAFT) } else { 0 },
             draft_vocabulary: model.vocabulary().min(reduced),
@@ -99,6 +102,9 @@ impl Blueprint {
         model: &Model,
         options: &Options,
     ) -> Result<usize, Error> {
+        if self.packing.is_some() {
+            return Ok(0);
+        }
         let bytes = |checkpoints: usize| -> Result<usize, Error> {
             let layout =
                 Self { checkpoints, context: 1, ..self.clone() }.layout(model, options, false);
@@ -121,40 +127,63 @@ impl Blueprint {
         options: &Options,
         tables_in_file: bool,
     ) -> Result<(), Error> {
-        let (layout, mtp) = (self.layout(model, options, tables_in_file), self.block(model));
-        // A recurrent model's runs start on the edges of its scan's chunks.
-        let whole = if self.checkpoints > 0 { CHUNK } else { 1 };
-        let tokens = (self.chunk / whole * whole).max(whole).min(self.context);
-        let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
-        let short = tokens >= 2 * SHORT_CHUNK && self.device().kind != Kind::Processor;
-        let prompts = [tokens].into_iter().chain(short.then_some(SHORT_CHUNK)).map(|tokens| {
-            let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
-            (Role::Prompt, Counts { tokens, outputs, sampled: 1 })
-        });
-        let powers = |most: usize| (0..=most.ilog2()).map(|power| 1_usize << power);
-        let decode = powers(self.decode_rows()).map(|rows| (Role::Decode, Counts::all(rows)));
-        let mut graphs = Vec::new();
-        for (role, counts) in prompts.chain(decode) {
-            graphs.push((graph::step(model, &layout, role, mtp)?, role, counts));
-        }
-        let steps = graphs.len();
-        if let Some(mtp) = mtp {
-            for rows in 1..=self.mtp_sequences() {
-                graphs.push((mtp.graph(model, &layout)?, Role::Decode, Counts::all(rows)));
+        let layout = self.layout(model, options, tables_in_file);
+        let graphs = match self.packing {
+            Some(packing) => {
+                let graph = graph::embedding(model, &layout, packing.pooling)?;
+                let runs = self.chunks(self.packed_rows(packing)).map(Counts::all);
+                runs.map(|counts| (graph.clone(), Role::Prompt, counts)).collect()
             }
-        }
-
+            None => self.graphs(capabilities, model, options, &layout)?,
+        };
         let planner = Planner::new(capabilities.clone(), &options.disabled);
         let plans =
             graphs.into_par_iter().map(|(graph, role, counts)| planner.plan(graph, role, counts));
         self.plans = plans.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
-        self.draft_plans = self.plans.len() - steps;
         let table = |op: &Op| {
             if let Op::State(name, ..) = op { model.gguf.tensor(name).cloned() } else { None }
         };
         self.host_tables =
             self.plans[0].graph.nodes().filter_map(|(_, node)| table(&node.op)).collect();
         Ok(())
+    }
+
+    /// The rows of each plan for prompts, given those of the largest.
+    fn chunks(&self, rows: usize) -> impl Iterator<Item = usize> {
+        let short = rows >= 2 * SHORT_CHUNK && self.device().kind != Kind::Processor;
+        [rows].into_iter().chain(short.then_some(SHORT_CHUNK))
+    }
+
+    /// The graphs of a session, in the order of its plans.
+    fn graphs(
+        &mut self,
+        capabilities: &Capabilities,
+        model: &Model,
+        options: &Options,
+        layout: &Layout,
+    ) -> Result<Vec<(Graph, Role, Counts)>, Error> {
+        // A recurrent model's runs start on the edges of its scan's chunks.
+        let whole = if self.checkpoints > 0 { CHUNK } else { 1 };
+        let tokens = (self.chunk / whole * whole).max(whole).min(self.context);
+        let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
+        let prompts = self.chunks(tokens).map(|tokens| {
+            let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
+            (Role::Prompt, Counts { tokens, outputs, sampled: 1 })
+        });
+        let powers = |most: usize| (0..=most.ilog2()).map(|power| 1_usize << power);
+        let decode = powers(self.decode_rows()).map(|rows| (Role::Decode, Counts::all(rows)));
+        let (mut graphs, mtp) = (Vec::new(), self.block(model));
+        for (role, counts) in prompts.chain(decode) {
+            graphs.push((graph::step(model, layout, role, mtp)?, role, counts));
+        }
+        let steps = graphs.len();
+        if let Some(mtp) = mtp {
+            for rows in 1..=self.mtp_sequences() {
+                graphs.push((mtp.graph(model, layout)?, Role::Decode, Counts::all(rows)));
+            }
+        }
+        self.draft_plans = graphs.len() - steps;
+        Ok(graphs)
     }
 
     fn block(&self, model: &Model) -> Option<Mtp> {
@@ -187,17 +216,19 @@ impl Blueprint {
     fn layout(&self, model: &Model, options: &Options, tables_in_file: bool) -> Layout {
         let (config, capacity) = (&model.config, self.capacity());
         let positions = capacity.pages * PAGE;
+        let packed_pages = self.packing.map(|packing| self.packed_pages(packing));
         Layout {
-            sequences: self.sequences,
+            sequences: if self.packing.is_some() { 1 } else { self.sequences },
+            packs_texts: self.packing.is_some(),
             paged: PageLayout {
                 table: state::PAGES,
-                pages: capacity.pages,
+                pages: packed_pages.unwrap_or(capacity.pages),
                 window: None,
                 rope: config.rope.table("rope table", positions),
             },
             windowed: config.sliding.as_ref().map(|sliding| PageLayout {
                 table: state::SLIDING_PAGES,
-                pages: capacity.windowed_pages(),
+                pages: packed_pages.unwrap_or(capacity.windowed_pages()),
                 window: self.window,
                 rope: sliding.rope.table("sliding rope table", positions),
             }),

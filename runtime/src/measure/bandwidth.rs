@@ -1,14 +1,13 @@
 //! How fast a device reads its memory, which bounds the speed of decoding.
 
-use std::time::Instant;
-
-use whipcrack_core::backend::{Backend, IN_FLIGHT, Kind};
+use whipcrack_core::backend::{Backend, Kind};
 use whipcrack_core::formats::Q8_0;
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Graph, Reduction, Shape};
 use whipcrack_core::plan::{Memory, Role};
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_planner::Planner;
 
+use super::timing::runs_per_second;
 use crate::{Error, Options, devices};
 
 /// Far more than any cache holds.
@@ -16,10 +15,6 @@ const BYTES: usize = 1 << 30;
 const WIDTH: usize = 4096;
 /// The most rows that every device can give a workgroup each.
 const MOST_ROWS: usize = 65535;
-/// Runs are timed in bursts, which stop early on a slow device.
-const BURSTS: usize = 5;
-const BURST_RUNS: usize = 32;
-const BURST_SECONDS: f64 = 0.02;
 
 /// Bytes a second. A GPU runs two ordinary graphs that do little but read, and the faster counts.
 pub fn bandwidth(options: &Options) -> Result<f64, Error> {
@@ -49,25 +44,13 @@ fn matvec(bytes: usize) -> Result<Graph, Error> {
     Ok(g.finish(None)?)
 }
 
-/// The best rate of several bursts, for a graph that goes through its memory once.
+/// Bytes a second, for a graph that goes through its memory once.
 fn rate(backend: &dyn Backend, graph: Graph) -> Result<f64, Error> {
     let (planner, counts) = (Planner::new(backend.capabilities().clone(), &[]), Counts::all(1));
     let plans = [planner.plan(graph, Role::Decode, counts)?];
     let (mut executor, bytes) =
         (backend.load(&plans, &|_| ())?, Memory::of(&plans).bytes(|_| true));
-    let mut best: f64 = 0.0;
-    for _ in 0..BURSTS {
-        let (start, mut runs) = (Instant::now(), IN_FLIGHT);
-        (0..IN_FLIGHT).try_for_each(|_| executor.submit(0, counts))?;
-        while runs < BURST_RUNS && start.elapsed().as_secs_f64() < BURST_SECONDS {
-            executor.wait()?;
-            executor.submit(0, counts)?;
-            runs += 1;
-        }
-        (0..IN_FLIGHT).try_for_each(|_| executor.wait().map(drop))?;
-        best = best.max((runs * bytes) as f64 / start.elapsed().as_secs_f64());
-    }
-    Ok(best)
+    Ok(bytes as f64 * runs_per_second(&mut *executor, counts)?)
 }
 
 #[cfg(test)]

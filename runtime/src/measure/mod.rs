@@ -1,9 +1,12 @@
 //! What `whip bench` measures besides a session's speed. It is no part of the stable API.
 
 mod bandwidth;
+mod matrices;
+mod timing;
 
 pub use crate::devices::check_switch;
 pub use bandwidth::bandwidth;
+pub use matrices::{Matrices, Rates};
 use whipcrack_core::graph::Counts;
 
 use crate::blueprint::Work;

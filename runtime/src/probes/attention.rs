@@ -22,6 +22,8 @@ pub struct Setup {
     pub sharpness: f32,
     /// The sliding window.
     pub window: Option<usize>,
+    /// The length of the texts that a sequence is cut into. A row sees its own, and in a prompt all of it.
+    pub text: Option<usize>,
     /// Whether each head has a sink.
     pub sinks: bool,
     /// The soft cap of the scores.
@@ -40,6 +42,7 @@ impl Setup {
             depth,
             sharpness,
             window: None,
+            text: None,
             sinks: false,
             cap: None,
             types: [F16; 2],
@@ -51,6 +54,7 @@ impl Setup {
         let Self { heads, kv_heads, size, depth, types: [keys, values], .. } = self;
         let mut name = format!("attention/{heads} heads on {kv_heads} of {size} at depth {depth}");
         name.extend(self.window.map(|window| format!(" in a window of {window}")));
+        name.extend(self.text.map(|len| format!(" in texts of {len}")));
         name.extend(self.sinks.then_some(" with sinks"));
         name.extend(self.cap.map(|cap| format!(" under a cap of {cap}")));
         name.extend((self.types != [F16; 2]).then(|| format!(" in {keys} and {values}")));
@@ -59,9 +63,14 @@ impl Setup {
 }
 
 fn attend(b: &Harness, setup: Setup) {
-    let Setup { heads, kv_heads, size, depth, sharpness, window, sinks, cap, types } = setup;
+    let Setup { heads, kv_heads, size, depth, sharpness, window, text, sinks, cap, types } = setup;
     let (rows, prompt, width) = (b.batch.rows, b.batch.role == Role::Prompt, kv_heads * size);
     let place = |row: usize| if prompt { (1, depth + row) } else { (row, depth / (row + 1)) };
+    let start = |position: usize| text.map_or(0, |len| position / len * len);
+    let last = |position: usize| match text {
+        Some(len) if prompt => (start(position) + len).min(depth + rows) - 1,
+        _ => position,
+    };
     let (sequences, pages) = (3, (depth + rows).div_ceil(PAGE));
     let mut table: Vec<u32> = (0..(sequences * pages) as u32).collect();
     b.rng().shuffle(&mut table);
@@ -73,7 +82,8 @@ fn attend(b: &Harness, setup: Setup) {
     let [keys, values] = types.map(|element| {
         let (mut rng, mut cache) = (b.rng(), vec![f32::NAN; table.len() * PAGE * width]);
         for (sequence, end) in (0..if prompt { 1 } else { rows }).map(place) {
-            for position in window.map_or(0, |window| (end + 1).saturating_sub(window))..end {
+            let in_window = window.map_or(0, |window| (end + 1).saturating_sub(window));
+            for position in in_window.max(start(end))..end {
                 cache[cell(sequence, position) * width..][..width]
                     .copy_from_slice(&exact(&mut rng, element, width));
             }
@@ -89,7 +99,8 @@ fn attend(b: &Harness, setup: Setup) {
         values,
         pages: b.state(Element::U32, Shape::fixed(&[sequences, pages]), table.clone()).id,
         sequences: b.ids(|row| place(row).0).id,
-        positions: b.ids(|row| place(row).1).id,
+        positions: b.ids(|row| last(place(row).1)).id,
+        starts: text.map(|_| b.ids(|row| start(place(row).1)).id),
         scale: (size as f32).sqrt().recip(),
         window,
         cap,

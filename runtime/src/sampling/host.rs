@@ -4,15 +4,27 @@ use super::{BELOW_ONE, MIXING, STRIDES, Sampling};
 
 /// Stands for a token in the key of the draw that decides whether XTC applies.
 const XTC_TOKEN: u32 = u32::MAX;
+/// Leaves room for rounding.
+const ABOVE_LN_2: f32 = 0.7;
+/// Top-p adds up scores in bands, by how far they lie below the best. The last takes all that is left.
+const BANDS: usize = 2048;
+const BANDS_PER_UNIT: f32 = 64.0;
 
 impl Sampling {
     /// Draws the token to follow `tokens` from their last logits, as the device does.
     #[doc(hidden)]
     pub fn draw(&self, logits: &[f32], tokens: &[u32]) -> u32 {
-        let noisy = |(token, score): (u32, f32)| {
-            (token, score + self.temperature * gumbel(self.chance(tokens, token)))
-        };
-        self.kept(logits, tokens).map(noisy).min_by(likelier).map_or(0, |(token, _)| token)
+        let mut best: Option<(u32, f32)> = None;
+        for (token, score) in self.kept(logits, tokens) {
+            let bits = self.hash(tokens, token);
+            // The noise is below -ln(uniform), which spares most tokens its two logarithms.
+            let most = (bits.leading_zeros() + 1) as f32 * ABOVE_LN_2;
+            if best.is_none_or(|(_, noisy)| score + self.temperature * most >= noisy) {
+                let drawn = (token, score + self.temperature * gumbel(uniform(bits)));
+                best = best.into_iter().chain([drawn]).min_by(likelier);
+            }
+        }
+        best.map_or(0, |(token, _)| token)
     }
 
     /// Those of the token that follows `tokens`, and of the `count` likeliest.
@@ -40,15 +52,18 @@ impl Sampling {
     fn kept(&self, logits: &[f32], tokens: &[u32]) -> impl Iterator<Item = (u32, f32)> {
         let scores = self.scores(logits, tokens);
         let floor = self.floor(&scores);
-        let excludes = self.uses_xtc() && self.chance(tokens, XTC_TOKEN) < self.xtc_probability;
+        let excludes =
+            self.uses_xtc() && uniform(self.hash(tokens, XTC_TOKEN)) < self.xtc_probability;
         let ceiling = if excludes { self.ceiling(&scores, floor) } else { f32::INFINITY };
         (0..).zip(scores).filter(move |(_, score)| (floor..=ceiling).contains(score))
     }
 
-    /// A token's uniform draw at the position after `tokens`.
-    fn chance(&self, tokens: &[u32], token: u32) -> f32 {
+    /// A token's random bits at the position after `tokens`.
+    fn hash(&self, tokens: &[u32], token: u32) -> u32 {
         let parts = [self.seed, tokens.len() as u32, token].into_iter().zip(STRIDES);
-        uniform(parts.fold(0, |key, (part, stride)| key.wrapping_add(part.wrapping_mul(stride))))
+        let key =
+            parts.fold(0_u32, |key, (part, stride)| key.wrapping_add(part.wrapping_mul(stride)));
+        MIXING.into_iter().fold(key, |x, (shift, factor)| (x ^ x >> shift).wrapping_mul(factor))
     }
 
     fn scores(&self, logits: &[f32], tokens: &[u32]) -> Vec<f32> {
@@ -79,14 +94,20 @@ impl Sampling {
             top.truncate(self.top_k);
         }
         let weight = |score: f32| f64::from((score - best).exp());
-        let total: f64 = top.iter().copied().map(weight).sum();
-        // Scores this low cannot together make up what top-p drops, so they need no sorting.
-        let negligible = best + ((1.0 - self.top_p) / top.len() as f32).ln();
-        top.retain(|&score| score >= negligible);
+        // Only the band of scores in which top-p's share is reached needs sorting.
+        let band =
+            |score: f32| usize::from(((best - score) * BANDS_PER_UNIT) as u16).min(BANDS - 1);
+        let mut masses = vec![0.0; BANDS];
+        top.iter().for_each(|&score| masses[band(score)] += weight(score));
+        let share = f64::from(self.top_p) * masses.iter().sum::<f64>();
+        let (mut lowest, mut before, mut last) = (best, 0.0, 0);
+        while last + 1 < BANDS && before + masses[last] < share {
+            (before, last) = (before + masses[last], last + 1);
+        }
+        top.retain(|&score| band(score) == last);
         top.sort_unstable_by(|a, b| b.total_cmp(a));
-        let (mut lowest, mut before) = (best, 0.0);
         for score in top {
-            if before >= f64::from(self.top_p) * total {
+            if before >= share {
                 break;
             }
             (lowest, before) = (score, before + weight(score));
@@ -105,10 +126,8 @@ impl Sampling {
     }
 }
 
-/// What a key hashes to, between zero and one.
-fn uniform(key: u32) -> f32 {
-    let bits =
-        MIXING.into_iter().fold(key, |x, (shift, factor)| (x ^ x >> shift).wrapping_mul(factor));
+/// Random bits as a number between zero and one.
+fn uniform(bits: u32) -> f32 {
     ((bits as f32 + 0.5) * 0.5_f32.powi(32)).min(BELOW_ONE)
 }
 
@@ -163,6 +182,26 @@ mod tests {
         assert_eq!([0.0, 0.39, 0.41, 0.8, 0.96].map(|p| kept(0, p, 0.0)), [1, 1, 2, 3, 5]);
         // Top-p takes its share of what top-k leaves.
         assert_eq!(kept(3, 0.8, 0.0), 2);
+    }
+
+    #[test]
+    fn a_draw_is_that_of_a_full_sort_and_every_token_s_noise() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for seed in 0..300 {
+            let spread = [0.1, 3.0, 60.0][seed as usize % 3];
+            let logits = Vec::from_iter((0..3000).map(|_| (rng.f32() + rng.f32()) * spread));
+            let (top_p, temperature) = (rng.f32(), 0.1 + 2.0 * rng.f32());
+            let sampling = Sampling { seed, top_p, temperature, ..GREEDY };
+            let mut sorted = Vec::from_iter((0..).zip(logits.iter().copied()));
+            sorted.sort_by(likelier);
+            let weight = |it: &(u32, f32)| f64::from((it.1 - sorted[0].1).exp());
+            let mut left = f64::from(top_p) * sorted.iter().map(weight).sum::<f64>();
+            let floor = sorted.iter().find(|it| (left -= weight(it), left).1 <= 0.0).unwrap().1;
+            let noise = |token| gumbel(uniform(sampling.hash(&[0], token)));
+            let kept = sorted.iter().filter(|it| it.1 >= floor);
+            let noisy = kept.map(|&(token, score)| (token, score + temperature * noise(token)));
+            assert_eq!(sampling.draw(&logits, &[0]), noisy.min_by(likelier).unwrap().0);
+        }
     }
 
     #[test]

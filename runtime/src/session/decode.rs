@@ -1,8 +1,6 @@
 //! Running decode steps, and taking the picks of any run.
 
 use bytemuck::cast_slice;
-use rayon::prelude::*;
-use whipcrack_core::backend;
 use whipcrack_core::graph::{Counts, NO_PICK};
 use whipcrack_models::forward::state;
 
@@ -66,29 +64,13 @@ impl Session {
         Ok(&self.fetched[row * self.blueprint.vocabulary..][..self.blueprint.vocabulary])
     }
 
-    /// Looks tokens up in the tables that stay in host memory.
-    fn write_lookups(&mut self, tokens: &[u32]) -> Result<(), Error> {
-        for table in &self.blueprint.host_tables {
-            let mut rows = vec![0.0; tokens.len() * table.width()];
-            let rows_and_tokens = rows.par_chunks_mut(table.width()).zip(tokens);
-            let size = table.format.size_of(table.width());
-            let read = rows_and_tokens.try_for_each(|(row, &token)| {
-                let start = token as usize * size;
-                table.data.read(start..start + size).map(|bytes| table.format.decode(&bytes, row))
-            });
-            read.ok_or(backend::Error::FileChanged)?;
-            self.executor.write(&table.name, 0, cast_slice(&rows))?;
-        }
-        Ok(())
-    }
-
     pub(super) fn write_rows(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
         let (sequences, positions): (Vec<u32>, Vec<u32>) =
             places.iter().map(|&(sequence, at)| (sequence.slot as u32, at as u32)).unzip();
         self.executor.write(state::TOKENS, 0, tokens)?;
         self.executor.write(state::POSITIONS, 0, &positions)?;
         self.executor.write(state::SEQUENCES, 0, &sequences)?;
-        self.write_lookups(tokens)
+        self.blueprint.write_lookups(&mut *self.executor, tokens)
     }
 
     /// Readies the state of each sequence for its rows, which follow each other.

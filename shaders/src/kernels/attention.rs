@@ -157,6 +157,8 @@ fn with_cache<'p>(
 ) -> Source<'p> {
     source.constants(&heads.constants());
     hooks::value(&mut source, "position(row: u32) -> u32", &attention.position);
+    let start = attention.start.clone().unwrap_or(0_u32.into());
+    hooks::value(&mut source, "text_start(row: u32) -> u32", &start);
     hooks::value(
         &mut source,
         "sink(col: u32) -> f32",

@@ -3,6 +3,7 @@
 mod ablation;
 mod host;
 mod markdown;
+mod matrices;
 mod peer;
 mod profile;
 mod provenance;
@@ -21,6 +22,7 @@ use serde_json::{Value, to_string_pretty};
 use whipcrack_engine::{Role, measure};
 
 use self::host::MemoryWatch;
+use self::matrices::MatrixFlags;
 use self::peer::PeerFlags;
 use self::profile::Profile;
 use self::provenance::Provenance;
@@ -67,10 +69,19 @@ pub struct Bench {
     sweep: Sweep,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    matrix_flags: MatrixFlags,
 }
 
 impl Bench {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        if self.matrix_flags.matrices.is_some() {
+            return self
+                .sweep
+                .0
+                .iter()
+                .try_for_each(|(_, it)| self.matrix_flags.run(it, self.json, out));
+        }
         // A file's own settings would make models differ in more than their weights.
         let sampling = self.sampling.sampling(&Default::default(), Usually::Greedy);
         let suite = self.suite.suite(sampling, self.output == Format::Md)?;

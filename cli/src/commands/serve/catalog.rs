@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use whipcrack_engine::hub::{self, Local};
-use whipcrack_engine::{Scheduler, TextError};
-use whipcrack_server::hosting::{Catalog, Fault, Options, Sole};
-use whipcrack_server::{Client, Settings};
+use whipcrack_engine::{Pooling, TextError};
+use whipcrack_server::Settings;
+use whipcrack_server::hosting::{Catalog, Engine, Fault, Options, Sole};
 
 use super::Serve;
+use crate::embedding;
 use crate::sampling::Usually;
 
 pub struct Models {
@@ -44,8 +45,8 @@ impl Models {
         let listed = self.flags.setup.source.model.as_ref().filter(|name| !name.exists());
         let name = self.flags.alias.clone().or(listed.map(|name| name.to_string_lossy().into()));
         let (settings, options) = self.settings(name.unwrap_or_else(file_name), path)?;
-        let scheduler = self.scheduler(&settings, path)?;
-        Ok(Some((settings, options, scheduler)))
+        let engine = self.engine(&settings, &options)?;
+        Ok(Some((settings, options, engine)))
     }
 
     fn listed(&self) -> Vec<Local> {
@@ -62,6 +63,11 @@ impl Models {
         let tokenizer = model.tokenizer()?;
         let mut options = flags.defaults.clone().options(&tokenizer)?;
         options.spm_infill = flags.spm_infill;
+        // With -m, a decoder that was trained to embed generates unless it is told otherwise.
+        let by_file =
+            if self.sole.is_some() { model.is_encoder() } else { model.is_for_embeddings() };
+        options.embeds = flags.embeddings || flags.reranking || by_file;
+        options.embedding_norm = Some(flags.embedding.embd_normalize);
         options.model_path = Some(path.into());
         options.trained_context = Some(model.trained_context());
         // Only the model's own template fails with these types. Completions can do without it.
@@ -95,16 +101,24 @@ impl Models {
         Ok((settings, options))
     }
 
-    fn scheduler(&self, settings: &Settings, path: &Path) -> Result<Scheduler<Client>> {
+    fn engine(&self, settings: &Settings, served: &Options) -> Result<Engine> {
         let Serve { setup, parallel, all_logits, cache_ram, speculation, .. } = &self.flags;
-        let model = setup.source.open_at(path)?;
+        let model =
+            setup.source.open_at(served.model_path.as_deref().context("it has no file")?)?;
+        if served.embeds {
+            let pooling = self.flags.reranking.then_some(Pooling::Rank);
+            let embedder =
+                embedding::start(setup, &model, pooling.or(self.flags.embedding.pooling))?;
+            eprintln!("embedding texts of up to {} tokens", embedder.blueprint().context());
+            return Ok(Engine::Embedder(embedder.into()));
+        }
         let mut options = setup.options(&model);
         (options.sequences, options.all_logits) = (*parallel, *all_logits);
         options.host_cache = usize::try_from(*cache_ram).map_or(usize::MAX, |mib| mib << 20);
         let scheduler = speculation.start(&model, &settings.tokenizer, options)?;
         let context = scheduler.blueprint().context();
         eprintln!("a context of {context} tokens, shared by up to {parallel} requests");
-        Ok(scheduler)
+        Ok(scheduler.into())
     }
 }
 
@@ -119,7 +133,7 @@ impl Catalog for Models {
         Ok(self.settings(name.into(), &path)?)
     }
 
-    fn load(&self, settings: &Settings, options: &Options) -> Result<Scheduler<Client>, Fault> {
-        Ok(self.scheduler(settings, options.model_path.as_deref().context("it has no file")?)?)
+    fn load(&self, settings: &Settings, options: &Options) -> Result<Engine, Fault> {
+        Ok(self.engine(settings, options)?)
     }
 }

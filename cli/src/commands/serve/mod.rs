@@ -15,6 +15,7 @@ use self::catalog::Models;
 use self::defaults::Defaults;
 use crate::answer::{Length, TemplateFlags};
 use crate::args::Setup;
+use crate::embedding::EmbeddingFlags;
 use crate::log;
 use crate::sampling::SamplingFlags;
 use crate::speculation::Speculation;
@@ -84,6 +85,12 @@ pub struct Serve {
     /// Score an echoed prompt a chunk at a time, not a token at a time; takes up to 128 MiB
     #[arg(long)]
     all_logits: bool,
+    /// Embed with a model that could generate; an encoder needs no flag
+    #[arg(long)]
+    embeddings: bool,
+    /// The same as --embeddings --pooling rank
+    #[arg(long)]
+    reranking: bool,
     #[command(flatten)]
     defaults: Defaults,
     #[command(flatten)]
@@ -96,6 +103,8 @@ pub struct Serve {
     sampling: SamplingFlags,
     #[command(flatten)]
     speculation: Speculation,
+    #[command(flatten)]
+    embedding: EmbeddingFlags,
 }
 
 impl Serve {
