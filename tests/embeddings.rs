@@ -185,7 +185,11 @@ fn of_texts(repository: &str, flags: &[&str]) -> Result<Vec<Value>, Skipped> {
 
 fn real_vectors() -> Outcome {
     // The first values of each vector, from sentence-transformers.
-    const EXPECTED: [[f32; 4]; 3] = [[0.03324, 0.00441, -0.00628, 0.04838], [-0.00913, 0.0695, -0.00992, -0.01174], [0.11928, 0.08734, 0.0849, -0.02434]];
+    const EXPECTED: [[f32; 4]; 3] = [
+        [0.03324, 0.00441, -0.00628, 0.04838],
+        [-0.00913, 0.0695, -0.00992, -0.01174],
+        [0.11928, 0.08734, 0.0849, -0.02434],
+    ];
     let vectors = of_texts("sentence-transformers/all-MiniLM-L6-v2:F16", &[])?;
     assert_eq!(vectors.len(), EXPECTED.len());
     for (vector, expected) in vectors.iter().map(floats).zip(EXPECTED) {

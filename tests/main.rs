@@ -9,6 +9,7 @@ mod conformance;
 mod devices;
 mod embeddings;
 mod files;
+mod images;
 mod kernels;
 mod llama_cpp;
 mod local;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         bench::trials,
         chat::trials,
         embeddings::trials,
+        images::trials,
         llama_cpp::trials,
         local::trials,
         serve::trials,

@@ -22,10 +22,6 @@ const HOT: [&str; 10] = [
     "delta_scan",
 ];
 
-/// The one benchmark kernel that spills is Qwen2.5's gate and up projection in prefill. Its 16 warps
-/// have 128 registers a thread, which are too few to prefetch three stages of two Q5_0 operands.
-const QWEN_WGMMA_STACK_BYTES: usize = 56;
-
 pub fn trials() -> Vec<Trial> {
     let for_arch = |arch: &'static str| trial(format!("ptx::{arch}"), move || tiny_models(arch));
     let mut trials = Vec::from(["sm_75", "sm_86", "sm_89", "sm_90"].map(for_arch));
@@ -45,6 +41,7 @@ fn tiny_models(arch: &str) -> Outcome {
     // Its weights have codebooks.
     let of_few_bits = ["-ctk q4_0 -ctv q4_0", "-ctk q8_0 -ctv q4_0 --prefill"];
     kernels.extend(self::kernels(tiny_file("phi3").path(), arch, &of_few_bits));
+    kernels.extend(self::kernels(tiny_file("bert").path(), arch, &["--prefill"]));
     kernels.sort();
     kernels.dedup();
     let unused: &[&str] = match arch {
@@ -74,10 +71,8 @@ fn benchmark_spills() -> Outcome {
             assert!(kernels.iter().any(|ptx| skeleton(ptx) == hot), "{name} does not use {hot}");
         }
         let stacks = kernels.iter().map(|ptx| (skeleton(ptx), assemble(ptx, "sm_90")));
-        match (name, &Vec::from_iter(stacks.filter(|&(_, bytes)| bytes > 0))[..]) {
-            (_, []) | ("qwen2", [("wgmma", ..=QWEN_WGMMA_STACK_BYTES)]) => {}
-            (_, stacks) => panic!("{name} has stack frames of these bytes: {stacks:?}"),
-        }
+        let stacks = Vec::from_iter(stacks.filter(|&(_, bytes)| bytes > 0));
+        assert!(stacks.is_empty(), "{name} has stack frames of these bytes: {stacks:?}");
     }
     Ok(())
 }

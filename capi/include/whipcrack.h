@@ -102,6 +102,10 @@
 // The last event. `end` says why, and `text` is the stop string if one ended the reply.
 #define WHIP_EVENT_FINISHED 8
 
+// A model loaded on a device to embed texts, or to rerank them. A text's result does not depend on
+// the others in its call. Calls on one embedder are serialized.
+typedef struct whip_embedder whip_embedder;
+
 // A memory-mapped file and its forward pass, not yet loaded on a device. Threads can share one.
 typedef struct whip_model whip_model;
 
@@ -618,6 +622,38 @@ void whip_stream_cancel(const whip_stream *stream);
 
 // This cancels the request too.
 void whip_stream_free(whip_stream *stream);
+
+// Plans, compiles and uploads. `pooling` is "mean", "cls", "last" or "rank", and by default the
+// file's. It and `options` are optional.
+whip_status whip_embedder_new(const whip_model *model,
+                              const whip_options *options,
+                              const char *pooling,
+                              whip_embedder **embedder);
+
+// The length of a vector, the most tokens in a text, and the bytes that it takes of its device.
+// All results are optional.
+whip_status whip_embedder_describe(const whip_embedder *embedder,
+                                   size_t *width,
+                                   size_t *context,
+                                   uint64_t *bytes);
+
+// A vector of length one for each text, one after another. `size` must be `count` times the width.
+whip_status whip_embedder_embed(const whip_embedder *embedder,
+                                const char *const *texts,
+                                size_t count,
+                                float *vectors,
+                                size_t size);
+
+// A reranker's score for each text: a logit, which is higher the better the text suits the query.
+// `size` must be `count`.
+whip_status whip_embedder_rank(const whip_embedder *embedder,
+                               const char *query,
+                               const char *const *texts,
+                               size_t count,
+                               float *scores,
+                               size_t size);
+
+void whip_embedder_free(whip_embedder *embedder);
 
 // A copy of `count` elements, in row-major order.
 whip_status whip_tensor_new(whip_type dtype,

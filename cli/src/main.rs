@@ -15,6 +15,7 @@ mod progress;
 mod sampling;
 mod speculation;
 mod text;
+mod vision;
 
 use std::env;
 use std::io::{self, ErrorKind, Write};

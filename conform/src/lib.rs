@@ -22,6 +22,7 @@ mod delta;
 mod embeddings;
 mod experts;
 mod families;
+mod images;
 mod matmuls;
 mod offload;
 mod operations;
@@ -45,7 +46,7 @@ use whipcrack_backend_cpu::Reference;
 use whipcrack_core::Error;
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
 use whipcrack_core::plan::Plan;
-pub use whipcrack_models::tiny::tiny_model;
+pub use whipcrack_models::tiny::{tiny_model, tiny_projector};
 use whipcrack_runtime::devices::{self, open_trusted};
 pub use whipcrack_runtime::probes::mean_divergence;
 use whipcrack_runtime::{BackendChoice, Blueprint, Model, Options, Session, probes};
@@ -193,6 +194,7 @@ fn cases() -> Vec<Case> {
         delta::cases,
         families::cases,
         embeddings::cases,
+        images::cases,
         bits::cases,
         offload::cases,
         split::cases,

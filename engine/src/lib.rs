@@ -37,9 +37,9 @@ pub use whipcrack_runtime::devices::{devices, profiles, switches};
 #[doc(inline)]
 pub use whipcrack_runtime::{
     BackendChoice, Blueprint, CacheType, DryBreakers, Embedder, Event, Finish, Footprint,
-    Generation, LogProbabilities, Model, Offload, Options, Pooling, Request, Running, Sampling,
-    Scheduler, Sequence, Session, SplitPart, Statistics, StepTime, Traffic, Tuned, completion,
-    tensor, tune,
+    Generation, LogProbabilities, Model, Offload, Options, Pooling, Projector, Request, Running,
+    Sampling, Scheduler, Sequence, Session, SplitPart, Statistics, StepTime, Traffic, Tuned,
+    completion, tensor, tune,
 };
 #[doc(hidden)]
 pub use whipcrack_runtime::{measure, normalize, tensor_operators};
@@ -47,8 +47,8 @@ pub use whipcrack_runtime::{measure, normalize, tensor_operators};
 pub use whipcrack_text::read_standard_input;
 #[doc(inline)]
 pub use whipcrack_text::{
-    Call, CallReader, Chat, ChatTemplate, Decoder, Delta, Grammar, Infill, Message, Part, Piece,
-    Reply, TextError, Tokenizer, Tool, ToolChoice, ToolFormat, Turn, TurnReader, read_text,
+    Call, CallReader, Chat, ChatTemplate, Decoder, Delta, Grammar, Image, Infill, Message, Part,
+    Piece, Reply, TextError, Tokenizer, Tool, ToolChoice, ToolFormat, Turn, TurnReader, read_text,
 };
 
 pub mod conform {
@@ -59,7 +59,7 @@ pub mod conform {
         Comparison, Deviation, Outcome, Routing, Verdict, compare, run, run_in_use,
     };
     #[doc(hidden)]
-    pub use whipcrack_conform::{mean_divergence, plans, session_on, tiny_model};
+    pub use whipcrack_conform::{mean_divergence, plans, session_on, tiny_model, tiny_projector};
 }
 
 #[cfg(not(whipcrack_minimal))]
@@ -68,5 +68,7 @@ pub mod hub {
 
     pub use whipcrack_hub::{Error, Progress, fetch};
     #[doc(hidden)]
-    pub use whipcrack_hub::{Gate, Local, fetch_if, in_folder, is_model, local};
+    pub use whipcrack_hub::{
+        Gate, Local, fetch_if, fetch_projector, in_folder, is_model, local, projector_beside,
+    };
 }

@@ -73,3 +73,15 @@ pub fn stem(file: &str) -> &str {
     let name = file.strip_suffix(".gguf").unwrap_or(file);
     name.rsplit_once("-00001-of-").map_or(name, |(name, _)| name)
 }
+
+/// The vision projector among some files, in the smallest type that loses nothing.
+pub fn projector(files: &[String]) -> Option<&String> {
+    const TYPES: [&str; 4] = ["F16", "BF16", "F32", "Q8_0"];
+    let rank =
+        |file: &&String| TYPES.iter().position(|it| mentions(file, it)).unwrap_or(TYPES.len());
+    files.iter().filter(|file| is_projector(file)).min_by_key(|file| (rank(file), *file))
+}
+
+pub fn is_projector(file: &str) -> bool {
+    file.ends_with(".gguf") && file.to_lowercase().contains("mmproj")
+}

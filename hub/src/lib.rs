@@ -18,7 +18,7 @@ mod tests;
 
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use whipcrack_core::gguf::Gguf;
 
@@ -62,6 +62,18 @@ pub fn fetch_if<E>(
     fetch_with(&Settings::new(|name| std::env::var_os(name))?, spec, Some(gate), progress)
 }
 
+/// The path of the vision projector that goes with the model of `spec`, if its repository has one.
+pub fn fetch_projector(spec: &str, progress: &mut Progress) -> Result<Option<PathBuf>, Error> {
+    projector_with(&Settings::new(|name| std::env::var_os(name))?, spec, progress)
+}
+
+/// The vision projector in a model's folder, if there is one.
+pub fn projector_beside(model: &Path) -> Option<PathBuf> {
+    let entries = model.parent()?.read_dir().ok()?.flatten();
+    let files = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    choice::projector(&files).map(|name| model.with_file_name(name))
+}
+
 /// The models on this machine.
 pub fn local() -> Result<Vec<Local>, Error> {
     Ok(local::all(&Settings::new(|name| std::env::var_os(name))?))
@@ -73,10 +85,7 @@ fn fetch_with<E>(
     mut gate: Option<&mut Gate<E>>,
     progress: &mut Progress,
 ) -> Result<Result<PathBuf, E>, Error> {
-    let (id, quant) = spec.split_once(':').map_or((spec, None), |(id, quant)| (id, Some(quant)));
-    if id.split('/').count() > 2 || !id.split('/').all(is_plain) || quant == Some("") {
-        return Err(Error::Spec(spec.into()));
-    }
+    let (id, quant) = parse(spec)?;
     let repository = Repository::new(settings, id);
     let mut newest = |revision: Revision, progress: &mut Progress| {
         if let Some(gate) = &mut gate
@@ -110,6 +119,28 @@ fn fetch_with<E>(
     }
     // Only what the cache lacks is worth waiting for.
     if failure.is_rate_limit() { newest(repository.latest(true)?, progress) } else { Err(failure) }
+}
+
+fn projector_with(
+    settings: &Settings,
+    spec: &str,
+    progress: &mut Progress,
+) -> Result<Option<PathBuf>, Error> {
+    let repository = Repository::new(settings, parse(spec)?.0);
+    let latest = (!settings.offline).then(|| repository.latest(false).ok()).flatten();
+    let Some(revision) = latest.into_iter().chain(repository.cached()).next() else {
+        return Ok(None);
+    };
+    choice::projector(&revision.files)
+        .map(|name| repository.file(&revision, name, progress))
+        .transpose()
+}
+
+/// The repository and the `QUANT`.
+fn parse(spec: &str) -> Result<(&str, Option<&str>), Error> {
+    let (id, quant) = spec.split_once(':').map_or((spec, None), |(id, quant)| (id, Some(quant)));
+    let is_valid = id.split('/').count() <= 2 && id.split('/').all(is_plain) && quant != Some("");
+    if is_valid { Ok((id, quant)) } else { Err(Error::Spec(spec.into())) }
 }
 
 /// Whether a name is safe as one part of a path or of a URL.

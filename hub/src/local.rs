@@ -36,6 +36,14 @@ impl Local {
         Self { name, bytes: sizes.map(|it| it.len()).sum(), path, origin, own_files: Vec::new() }
     }
 
+    /// Takes as its own the files of a kind that we downloaded from a repository.
+    fn adopt(&mut self, settings: &Settings, repository: &Path, is_kind: fn(&str) -> bool) {
+        let files = links(settings, repository).into_iter().filter(|file| is_kind(&name_of(file)));
+        self.own_files.extend(files.filter_map(|file| own(settings, repository, &file)).flatten());
+        self.own_files.sort();
+        self.own_files.dedup();
+    }
+
     /// Removes its [own files](Self::own_files).
     pub fn remove(&self) -> Result<(), Error> {
         self.own_files.iter().try_for_each(|file| fs::remove_file(file).map_err(Error::at(file)))
@@ -92,11 +100,16 @@ fn in_repositories(cache: &Path, revisions: &str, origin: &'static str) -> Vec<(
     models
 }
 
+/// The last model of a repository takes with it the projectors that we downloaded for it.
 fn downloaded(settings: &Settings) -> Vec<Local> {
     let with_files = |(repository, mut model): (PathBuf, Local)| {
         let files = parts_of(&model.path).into_iter().map(|part| own(settings, &repository, &part));
         if let Some(files) = files.collect::<Option<Vec<_>>>() {
             (model.own_files, model.origin) = (files.concat(), "downloaded");
+            let models = models_under(&settings.downloads.join(&repository).join("snapshots"));
+            if models.iter().all(|path| model.own_files.contains(path)) {
+                model.adopt(settings, &repository, choice::is_projector);
+            }
         }
         model
     };
@@ -109,13 +122,7 @@ fn converted(settings: &Settings) -> Vec<Local> {
     let with_files = |(repository, mut model): (PathBuf, Local)| {
         model.own_files.push(model.path.clone());
         if models_under(&settings.conversions.join(&repository)).len() == 1 {
-            let mut weights = links(settings, &repository);
-            weights.retain(|file| file.extension().is_some_and(|it| it == "safetensors"));
-            model
-                .own_files
-                .extend(weights.iter().filter_map(|it| own(settings, &repository, it)).flatten());
-            model.own_files.sort();
-            model.own_files.dedup();
+            model.adopt(settings, &repository, |name| name.ends_with(".safetensors"));
         }
         model
     };

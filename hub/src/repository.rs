@@ -50,7 +50,7 @@ pub struct Revision {
     /// The name to download the files under.
     id: String,
     commit: String,
-    files: Vec<String>,
+    pub files: Vec<String>,
 }
 
 impl<'a> Repository<'a> {
@@ -183,7 +183,7 @@ impl<'a> Repository<'a> {
     }
 
     /// The path of one of a revision's files, which is downloaded unless the cache has it.
-    fn file(
+    pub fn file(
         &self,
         revision: &Revision,
         name: &str,

@@ -175,7 +175,8 @@ fn splits_cover_the_window_and_queries_share_them_unless_processors_are_spare() 
         (split.splits, split.queries, split.grid.groups(rows))
     };
     assert_eq!(shape(1, heads), (5, 1, [5, 1, 16]));
-    assert_eq!(shape(2, heads), (5, 4, [5, 2, 4]));
+    // There are processors for four splits of each query, so shallow rows are spread.
+    assert_eq!(shape(2, heads), (5, 4, [16, 2, 4]));
     assert_eq!(shape(8, Heads { window: None, ..heads }), (32, 4, [16, 8, 4]));
     assert_eq!([80, 160, 512].map(|size| Heads { size, ..heads }.slice()), [80, 32, 128]);
 }

@@ -12,3 +12,4 @@ pub mod forward;
 pub mod lora;
 pub mod random;
 pub mod tiny;
+pub mod vision;

@@ -18,6 +18,7 @@ mod session;
 mod state;
 pub mod tensor;
 mod tuning;
+mod vision;
 
 pub use blueprint::{Blueprint, Footprint};
 pub use embedder::{Embedder, normalize};
@@ -28,6 +29,7 @@ pub use scheduler::{Event, Finish, Generation, Request, Running, Scheduler, Stat
 pub use session::{Routes, Session, StepTime, Traffic};
 pub use state::Sequence;
 pub use tuning::{Tuned, tune};
+pub use vision::{Picture, Projector};
 use whipcrack_core::Error;
 use whipcrack_core::backend::Kind;
 use whipcrack_core::plan::Role;

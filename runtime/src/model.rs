@@ -6,10 +6,11 @@ use std::sync::Arc;
 use whipcrack_core::gguf::{Gguf, Metadata};
 
 use crate::tensor::{Definition, Tensor, Weights};
-use crate::{ChatTemplate, Error, TextError, Tokenizer};
+use crate::{ChatTemplate, Error, Projector, TextError, Tokenizer};
 use whipcrack_models::families::{self, Family};
-use whipcrack_models::forward::{CLASSIFIER, Config, Keys, Pattern, Pooling, StateKind};
+use whipcrack_models::forward::{CLASSIFIER, Config, Keys, Pattern, Pooling, Sight, StateKind};
 use whipcrack_models::lora::Adapter;
+use whipcrack_models::vision;
 
 /// A mapped GGUF file. Opening one reads no weights and touches no device.
 pub struct Model {
@@ -17,6 +18,7 @@ pub struct Model {
     pub(crate) equations: Equations,
     pub(crate) config: Config,
     pub(crate) adapters: Vec<Adapter>,
+    pub(crate) projector: Option<(Projector, Sight)>,
 }
 
 pub(crate) enum Equations {
@@ -40,6 +42,7 @@ impl Model {
             equations: Equations::Family(family),
             config,
             adapters: Vec::new(),
+            projector: None,
         })
     }
 
@@ -51,7 +54,13 @@ impl Model {
     pub fn define(weights: &Weights, logits: &Tensor) -> Result<Self, Error> {
         let (gguf, definition) = (weights.gguf.clone(), Definition::new(logits)?);
         let config = Config::bare(&gguf, definition.vocabulary, definition.rope())?;
-        Ok(Self { gguf, equations: Equations::Defined(definition), config, adapters: Vec::new() })
+        Ok(Self {
+            gguf,
+            equations: Equations::Defined(definition),
+            config,
+            adapters: Vec::new(),
+            projector: None,
+        })
     }
 
     /// The model with a LoRA adapter, from a GGUF file as llama.cpp has them. `scale` multiplies its
@@ -61,6 +70,31 @@ impl Model {
         let fault = |cause| Error::Invalid(format!("cannot apply {}: {cause}", path.display()));
         self.adapters.push(adapter.map_err(fault)?);
         Ok(self)
+    }
+
+    /// The model with the projector that lets it see the [images](crate::Image) in a
+    /// [completion](crate::completion::Completion::projector).
+    pub fn with_projector(mut self, projector: Projector) -> Result<Self, Error> {
+        let sight = projector.vision.sight(&self.gguf, self.config.width)?;
+        self.projector = Some((projector, sight));
+        Ok(self)
+    }
+
+    /// Refuses a projector that was made for another model.
+    #[doc(hidden)]
+    pub fn check_projector(&self, projector: &Projector) -> Result<(), Error> {
+        projector.vision.sight(&self.gguf, self.config.width).map(drop)
+    }
+
+    /// That projector, if it has one.
+    pub fn projector(&self) -> Option<&Projector> {
+        self.projector.as_ref().map(|(projector, _)| projector)
+    }
+
+    /// Whether its family has projectors.
+    #[doc(hidden)]
+    pub fn can_see(&self) -> bool {
+        matches!(self.equations, Equations::Family(family) if vision::can_see(family.architecture))
     }
 
     #[doc(hidden)]

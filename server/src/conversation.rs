@@ -58,23 +58,19 @@ pub(crate) fn ends_with_answer(chat: &Chat) -> bool {
     chat.messages.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty())
 }
 
-/// The message with a call's result.
-pub(crate) fn result(call_id: String, text: String) -> Message {
-    let mut message = Message::new("tool", text);
-    message.call_id = Some(call_id);
-    message
-}
-
 /// Adds a message, as a part of the last if that has the same role.
 pub(crate) fn join(messages: &mut Vec<Message>, message: Message) {
     let Some(last) = messages.last_mut().filter(|last| last.role == message.role) else {
         return messages.push(message);
     };
+    let own = message.content.len();
     for (text, more) in [(&mut last.thought, message.thought), (&mut last.content, message.content)]
     {
         let gap = if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
         text.extend([gap, &more]);
     }
+    let start = last.content.len() - own;
+    last.images.extend(message.images.into_iter().map(|(offset, image)| (start + offset, image)));
     last.calls.extend(message.calls);
 }
 

@@ -84,7 +84,7 @@ pub(crate) async fn props(Shared(server): State, wanted: Wishes) -> Result<Json,
         "device": device,
         "total_slots": server.policy.parallel,
         "default_generation_settings": {"n_ctx": context, "params": params},
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": model.options.projector.is_some(), "audio": false},
         "chat_template": settings.template.as_ref().map_or("", ChatTemplate::source),
         "chat_template_caps": {
             "supports_system_role": chats,

@@ -83,7 +83,11 @@ pub(crate) fn copies(model: &Model, body: &Value, prompts: usize) -> Result<usiz
 }
 
 /// Renders and tokenizes a prompt, and compiles its grammar. It may yet be too long to run.
-pub(crate) fn prepare(model: &'static Model, completion: Completion) -> Result<Prepared, ApiError> {
+pub(crate) fn prepare(
+    model: &'static Model,
+    mut completion: Completion,
+) -> Result<Prepared, ApiError> {
+    completion.projector = model.options.projector.clone();
     let Completion { prompt, stops, sampling, .. } = &completion;
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         let fault = format!("there may be {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");

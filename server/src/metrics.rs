@@ -18,10 +18,11 @@ const GAUGES: [Reading; 2] = [
     ("requests_waiting", |it| it.waiting as u64, "Requests that are waiting"),
 ];
 
-const COUNTERS: [Reading; 11] = [
+const COUNTERS: [Reading; 12] = [
     ("requests_total", |it| it.requests, "Requests that were queued"),
     ("prompt_tokens_total", |it| it.prefilled, "Prompt tokens that were computed"),
     ("cached_tokens_total", |it| it.cached, "Prompt tokens that were found in the cache"),
+    ("encoded_images_total", |it| it.images, "Images that were encoded"),
     ("generated_tokens_total", |it| it.generated, "Tokens that were generated"),
     ("decode_steps_total", |it| it.steps, "Decode steps, each for all running requests"),
     ("draft_tokens_total", |it| it.drafted, "Draft tokens that were proposed"),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use whipcrack_engine::{ChatTemplate, Sampling, Tokenizer};
+use whipcrack_engine::{ChatTemplate, Projector, Sampling, Tokenizer};
 
 /// What is served, and to whom.
 pub struct Settings {
@@ -58,6 +58,8 @@ pub struct Options {
     pub ignore_eos: bool,
     /// Whether an infill prompt has its suffix before its prefix.
     pub spm_infill: bool,
+    /// What lets the model see images.
+    pub projector: Option<Projector>,
     /// Whether the model is loaded to embed, and so cannot generate.
     pub embeds: bool,
     /// The p of the norm that embeddings are divided by, if not 2.

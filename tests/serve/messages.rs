@@ -110,7 +110,10 @@ fn errors() {
     let says = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
     for (fields, message) in [
         (says("a".repeat(200).into()), "prompt is too long: 209 tokens > 128 maximum"),
-        (says(json!([{"type": "image"}])), "messages[0].content[0]: only text is supported"),
+        (
+            says(json!([{"type": "image"}])),
+            "messages[0].content[0]: an image must be sent as base64",
+        ),
         (says(json!([{"type": "tool_result"}])), "content[0]: missing field `tool_use_id`"),
         (json!({"messages": []}), "there must be at least one"),
         (json!({"tools": [{}]}), "tools[0]: missing field `name`"),

@@ -27,7 +27,7 @@ fn bad_requests() {
             says("a".repeat(200).into()),
             "has 209 tokens, which exceeds the context size of 128",
         ),
-        (CHAT, says(json!([{"type": "image_url"}])), "messages[0].content: expected a string or"),
+        (CHAT, says(json!([{"type": "input_audio"}])), "messages[0].content: only text and images"),
         (CHAT, json!({"messages": [{"role": "king"}]}), "messages[0].role: unknown variant `king`"),
         (CHAT, json!({"messages": []}), "messages: there must be at least one"),
         (CHAT, json!({"temperature": "hot"}), "temperature: invalid type"),

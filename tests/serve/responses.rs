@@ -126,7 +126,7 @@ fn limits_and_errors() {
         (long, "exceeds the context size"),
         (json!({"input": []}), "there must be at least one message"),
         (json!({"input": [1]}), "input: expected a string or an array of items"),
-        (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "only text"),
+        (json!({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}), "only text"),
         (json!({"input": [twice, twice]}), "input[1]: it must name a stored item, and only once"),
         (json!({"input": "hi", "background": true}), "background: it is not supported"),
         (json!({"input": "hi", "tool_choice": {"type": "web_search"}}), "tool_choice: expected"),

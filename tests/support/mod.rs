@@ -50,7 +50,11 @@ const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{
 
 /// A tiny model with a template. Each byte of a prompt is a token, and four more come first.
 pub fn chat_file() -> NamedTempFile {
-    let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
+    chat_file_of("llama")
+}
+
+pub fn chat_file_of(architecture: &str) -> NamedTempFile {
+    let mut model = Gguf::open(tiny_file(architecture).path()).unwrap();
     model.metadata.insert("tokenizer.chat_template", TEMPLATE);
     gguf_file(&model.metadata, model.tensors())
 }

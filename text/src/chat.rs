@@ -13,6 +13,7 @@ use minijinja::Value;
 use serde_json::{Map, Value as Json};
 use whipcrack_core::gguf::Metadata;
 
+use super::image::{self, Marks, Stretch};
 use super::tools::Support;
 use super::{Message, TextError, Tokenizer, jinja::Jinja, jinja::Size, named};
 
@@ -70,7 +71,10 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         messages: &[Message],
     ) -> Result<Vec<u32>, TextError> {
-        self.encode_context(tokenizer, &context_of(messages))
+        if messages.iter().any(|message| !message.images.is_empty()) {
+            return Err(image::unseen());
+        }
+        self.encode_context(tokenizer, &context_of(messages), None)
     }
 
     pub(super) fn render_context(
@@ -85,11 +89,16 @@ impl ChatTemplate {
         &self,
         tokenizer: &Tokenizer,
         context: &Context,
+        marks: Option<Marks>,
     ) -> Result<Vec<u32>, TextError> {
-        let tag = self.unused_character(context)?;
+        let tag = self.unused_character(context.values())?;
         let render = |tagged: &dyn Fn(&str) -> Vec<usize>| {
             let insert = |text: &str| insert_tags(text, &tagged(text), tag);
-            self.render_with(tokenizer, context, &insert).map(|text| Prompt::new(&text, tag))
+            let text = self.render_with(tokenizer, context, &insert)?;
+            Ok::<_, TextError>(Prompt::new(
+                marks.map(|it| it.framed(&text)).as_ref().unwrap_or(&text),
+                tag,
+            ))
         };
         let mut prompt = render(&|text| tokenizer.find_controls(text, |_| true).collect())?;
 
@@ -102,7 +111,15 @@ impl ChatTemplate {
             prompt = strict;
         }
 
-        let mut tokens = tokenizer.tokens(&prompt.text, |at| prompt.trusts(at));
+        let mut tokens = Vec::new();
+        for stretch in image::stretches(&prompt.text, marks)? {
+            match stretch {
+                Stretch::Text(start, text) => {
+                    tokens.extend(tokenizer.tokens(text, |at| prompt.trusts(start + at)))
+                }
+                Stretch::Image(id) => tokens.push(id),
+            }
+        }
         if tokenizer.adds_bos() && tokens.first().copied() != tokenizer.bos() {
             tokens.splice(..0, tokenizer.bos());
         }
@@ -146,9 +163,13 @@ impl ChatTemplate {
         self.jinja.render(Value::from_pairs(defaults.into_iter().chain(given)), size)
     }
 
-    fn unused_character(&self, context: &Context) -> Result<char, TextError> {
+    /// A private-use character that is neither in the template nor in these variables.
+    pub(super) fn unused_character<'a>(
+        &self,
+        variables: impl Iterator<Item = &'a Json>,
+    ) -> Result<char, TextError> {
         let mut private = '\u{F0000}'..=char::MAX;
-        let texts = context.values().map(Json::to_string).chain([self.source.clone()]);
+        let texts = variables.map(Json::to_string).chain([self.source.clone()]);
         let used: BTreeSet<char> =
             String::from_iter(texts).chars().filter(|c| private.contains(c)).collect();
         private.find(|c| !used.contains(c)).ok_or_else(|| {

@@ -17,6 +17,7 @@ mod decoder;
 mod file;
 mod gbnf;
 mod grammar;
+mod image;
 mod infill;
 mod jinja;
 mod json;
@@ -47,6 +48,7 @@ pub use self::{
     decoder::Decoder,
     file::{read_standard_input, read_text},
     grammar::Grammar,
+    image::{FIRST_IMAGE, Image},
     infill::Infill,
     message::Message,
     reply::{Delta, Piece, Reply, TurnReader},
@@ -101,6 +103,9 @@ pub enum TextError {
     /// The vocabulary has no tokens for an [`Infill`].
     #[error("the model has no fill-in-the-middle tokens; use a code model that was trained for it")]
     Infill,
+    /// An image is damaged or past a limit, or the model cannot see.
+    #[error("the image cannot be used: {0}")]
+    Image(String),
     /// A prompt file could not be read.
     #[error("cannot read {}: {cause}", path.display())]
     Read {

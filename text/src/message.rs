@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Call;
+use super::{Call, Image};
 
 /// One turn of a conversation. Start from one of the constructors and change fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub struct Message {
     pub role: String,
     /// The text.
     pub content: String,
+    /// The images in it, in order, each with the offset of the byte of `content` that it comes before.
+    pub images: Vec<(usize, Image)>,
     /// The assistant's thinking before its answer. Most templates show it only within the latest
     /// turn.
     pub thought: String,
@@ -40,6 +42,11 @@ impl Message {
     /// An earlier turn of the assistant.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content)
+    }
+
+    /// Adds an image after the text so far.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.content.len(), image));
     }
 
     /// As templates expect it. They ask whether a key is present, so an empty one is left out.

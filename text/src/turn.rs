@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::constraint::Constraint;
+use super::image::{self, Marks};
 use super::thinking::{Markers, Splitter, TAGS, THINK, harmony, tail};
 use super::vocabulary::Kind;
 use super::{
@@ -39,6 +40,10 @@ pub struct Chat {
     pub reasoning_effort: Option<String>,
     /// The most tokens of thinking, after which the turn's grammar closes it.
     pub thinking_budget: Option<usize>,
+    /// The text before each image and after it, if the model can see. The prompt then has one id for
+    /// each, which a completion replaces.
+    #[doc(hidden)]
+    pub image_frame: Option<[&'static str; 2]>,
 }
 
 impl Chat {
@@ -57,6 +62,7 @@ impl Chat {
             continues: false,
             reasoning_effort: None,
             thinking_budget: None,
+            image_frame: None,
         }
     }
 
@@ -175,12 +181,28 @@ impl ChatTemplate {
         Ok(turn)
     }
 
+    fn image_marks(&self, chat: &Chat) -> Result<Option<Marks>, TextError> {
+        if chat.messages.iter().all(|message| message.images.is_empty()) {
+            return Ok(None);
+        }
+        let frame = chat.image_frame.ok_or_else(image::unseen)?;
+        let parts =
+            chat.messages.iter().map(Message::to_json).chain(chat.tools.iter().map(Tool::to_json));
+        let mark =
+            self.unused_character(Vec::from_iter(parts).iter().chain(chat.variables.values()))?;
+        Ok(Some(Marks { mark, frame }))
+    }
+
     fn adapted_prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, TextError> {
         let (mut messages, support) = (chat.messages.clone(), self.support());
-        let is_open = |last: Message| last.role == "assistant" && last.calls.is_empty();
+        let is_open = |last: Message| {
+            last.role == "assistant" && last.calls.is_empty() && last.images.is_empty()
+        };
         if chat.continues && !messages.pop().is_some_and(is_open) {
             return Err(TextError::Continuation("it must be the assistant's, without tool calls"));
         }
+        let marks = self.image_marks(chat)?;
+        marks.inspect(|marks| marks.insert(&mut messages));
         let mut variables = chat.variables.clone();
         let effort = chat.reasoning_effort.as_deref();
         if effort == Some("none") || chat.thinking_budget == Some(0) {
@@ -218,7 +240,7 @@ impl ChatTemplate {
             let demoted = adapt::demote_system(messages.clone(), first_demoted);
             let candidate = if alternates { adapt::alternate(demoted) } else { demoted };
             if tried.as_ref() != Some(&candidate) && shows_system(&candidate) {
-                match self.encode_context(tokenizer, &context(&candidate)) {
+                match self.encode_context(tokenizer, &context(&candidate), marks) {
                     Ok(prompt) => return Ok(reopened(prompt, &candidate, tokenizer)),
                     Err(error) => refusal = Some(error),
                 }

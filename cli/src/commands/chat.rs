@@ -11,13 +11,14 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use signal_hook::{consts::SIGINT, flag};
 use whipcrack_engine::completion::{Completion, Prompt};
-use whipcrack_engine::{ChatTemplate, Message};
+use whipcrack_engine::{ChatTemplate, Image, Message};
 
 use crate::answer::{Generator, PromptFlags, ReplyFlags};
 use crate::args::Setup;
 use crate::sampling::{SamplingFlags, Usually};
 use crate::speculation::Speculation;
 use crate::text::Text;
+use crate::vision::{ImageFlags, question};
 
 const HELP: &str = "Ctrl-C stops an answer, /regen gives another, /undo takes back a turn, \
     /clear starts over, /exit or Ctrl-D ends. A line that ends with \\ continues.";
@@ -41,23 +42,27 @@ pub struct Chat {
     sampling: SamplingFlags,
     #[command(flatten)]
     speculation: Speculation,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 impl Chat {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let (first, opening) = (self.first.read()?, Prompt::Chat(self.prompt_flags.opening()?));
-        let model = self.setup.source.open()?;
+        let (model, images) = self.images.open(&self.setup.source)?;
         self.sampling.check(&model)?;
         let (tokenizer, template) = (&model.tokenizer()?, self.prompt_flags.template(&model)?);
         let mut opening = self
             .reply_flags
             .completion(opening, self.sampling.sampling(model.metadata(), Usually::Drawn))?;
         opening.sampling.dry_breakers = self.sampling.breakers(tokenizer)?;
+        opening.projector = model.projector().cloned();
         let scheduler = self.speculation.start(&model, tokenizer, self.setup.options(&model))?;
         let mut input = Input::new()?;
         let interrupted = &input.interrupted.clone();
         let generator = Generator { scheduler, tokenizer, interrupted };
-        let mut conversation = Conversation { generator, template, opening, turns: Vec::new() };
+        let mut conversation =
+            Conversation { generator, template, opening, images, turns: Vec::new() };
 
         if !first.is_empty() {
             conversation.say(first, out)?;
@@ -83,6 +88,8 @@ struct Conversation<'a> {
     template: ChatTemplate,
     /// The request before any turn.
     opening: Completion,
+    /// They go with the first message.
+    images: Vec<Image>,
     /// Each of the user's messages, and its answer. Thinking is not kept.
     turns: Vec<[Message; 2]>,
 }
@@ -90,7 +97,8 @@ struct Conversation<'a> {
 impl Conversation<'_> {
     /// Takes a turn. One that does not fit leaves the conversation as it was.
     fn say(&mut self, text: String, out: &mut dyn Write) -> Result<()> {
-        let (question, tokenizer) = (Message::user(text), self.generator.tokenizer);
+        let images = if self.turns.is_empty() { self.images.clone() } else { Vec::new() };
+        let (question, tokenizer) = (question(images, text), self.generator.tokenizer);
         let mut completion = self.opening.clone();
         if let Prompt::Chat(chat) = &mut completion.prompt {
             chat.messages.extend(self.turns.iter().flatten().chain([&question]).cloned());

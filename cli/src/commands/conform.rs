@@ -13,7 +13,7 @@ use crate::args::Setup;
 #[derive(clap::Args)]
 #[command(mut_group("Source", |group| group.required(false)))]
 pub struct Conform {
-    /// Run only the cases that have one of these in their names
+    /// Run only the cases that have one of these in their names, and none that follows a ^
     #[arg(value_name = "FILTER", conflicts_with = "Source")]
     filters: Vec<String>,
     /// The backends to check; a model's logits are compared with the first's [default: all present]

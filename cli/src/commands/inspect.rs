@@ -8,6 +8,7 @@ use indicatif::HumanBytes;
 use whipcrack_engine::Blueprint;
 
 use crate::args::Setup;
+use crate::vision::{self, VisionFlags};
 
 #[derive(clap::Args)]
 pub struct Inspect {
@@ -16,6 +17,8 @@ pub struct Inspect {
     tensors: bool,
     #[command(flatten)]
     setup: Setup,
+    #[command(flatten)]
+    vision: VisionFlags,
 }
 
 impl Inspect {
@@ -51,11 +54,11 @@ impl Inspect {
             )?;
         }
 
-        let planned = self
-            .setup
-            .source
-            .model_of(gguf)
-            .and_then(|model| Ok(Blueprint::new(&model, &self.setup.options(&model))?));
+        let planned = self.setup.source.model_of(gguf).and_then(|model| {
+            let projector = self.vision.open(&model, || Ok(None))?;
+            let model = vision::with(model, projector)?;
+            Ok(Blueprint::new(&model, &self.setup.options(&model))?)
+        });
         match planned {
             Ok(blueprint) => {
                 let needs = blueprint.footprint();

@@ -6,6 +6,7 @@ use anyhow::Result;
 use whipcrack_engine::{Blueprint, Role, profiles};
 
 use crate::args::Setup;
+use crate::vision::{self, VisionFlags};
 
 const STAGES: [&str; 8] =
     ["graph", "plan", "wgsl", "spirv", "statistics", "assembly", "mlir", "ptx"];
@@ -18,6 +19,9 @@ pub struct Plan {
     /// Show the prefill plan instead of the decode plan
     #[arg(long)]
     prefill: bool,
+    /// Show the projector's plan instead
+    #[arg(long, requires = "mmproj")]
+    projector: bool,
     /// Show a decode step for this many sequences; also spelled -np
     #[arg(long, value_name = "N", default_value_t = 1)]
     parallel: usize,
@@ -26,20 +30,26 @@ pub struct Plan {
     profile: Option<String>,
     #[command(flatten)]
     setup: Setup,
+    #[command(flatten)]
+    vision: VisionFlags,
 }
 
 impl Plan {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let model = self.setup.source.open()?;
+        let projector = self.vision.open(&model, || Ok(None))?;
+        let (model, part) =
+            (vision::with(model, projector)?, if self.projector { "vision " } else { "" });
         let mut options = self.setup.options(&model);
         (options.profile, options.sequences) = (self.profile, self.parallel);
         let blueprint = Blueprint::new(&model, &options)?;
         eprintln!("{}", blueprint.device());
         let role = if self.prefill { Role::Prompt } else { Role::Decode };
         if options.profile.is_some() && self.emit != "spirv" {
-            let kernels = blueprint.emit(role, "spirv")?.matches("OpEntryPoint").count();
+            let kernels =
+                blueprint.emit(role, &format!("{part}spirv"))?.matches("OpEntryPoint").count();
             eprintln!("{kernels} kernels compile");
         }
-        Ok(write!(out, "{}", blueprint.emit(role, &self.emit)?)?)
+        Ok(write!(out, "{}", blueprint.emit(role, &format!("{part}{}", self.emit))?)?)
     }
 }

@@ -4,7 +4,6 @@ use std::io::Write;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
-use whipcrack_engine::Message;
 use whipcrack_engine::completion::Prompt;
 
 use crate::answer::{Generator, PromptFlags, ReplyFlags};
@@ -12,6 +11,7 @@ use crate::args::Setup;
 use crate::sampling::{SamplingFlags, Usually};
 use crate::speculation::Speculation;
 use crate::text::Text;
+use crate::vision::{ImageFlags, question};
 
 /// The room for an answer when a long prompt sets the size of the context.
 const ANSWER_TOKENS: usize = 2048;
@@ -22,7 +22,7 @@ pub struct Run {
     text: Text,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system_prompt", "system_prompt_file"])]
-    #[arg(conflicts_with_all = ["chat_template", "chat_template_file", "reasoning"])]
+    #[arg(conflicts_with_all = ["chat_template", "chat_template_file", "reasoning", "image"])]
     raw: bool,
     #[command(flatten)]
     prompt_flags: PromptFlags,
@@ -34,24 +34,27 @@ pub struct Run {
     sampling: SamplingFlags,
     #[command(flatten)]
     speculation: Speculation,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 impl Run {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let (text, reply_flags) = (self.text.read_alone()?, &self.reply_flags);
-        let model = self.setup.source.open()?;
+        let (model, images) = self.images.open(&self.setup.source)?;
         self.sampling.check(&model)?;
         let tokenizer = &model.tokenizer()?;
         let (prompt, template) = if self.raw {
             (Prompt::Text(text), None)
         } else {
             let mut chat = self.prompt_flags.opening()?;
-            chat.messages.push(Message::user(text));
+            chat.messages.push(question(images, text));
             (Prompt::Chat(chat), Some(self.prompt_flags.template(&model)?))
         };
         let mut completion = reply_flags
             .completion(prompt, self.sampling.sampling(model.metadata(), Usually::Greedy))?;
         completion.sampling.dry_breakers = self.sampling.breakers(tokenizer)?;
+        completion.projector = model.projector().cloned();
         let prepared = completion.prepare(tokenizer, template.as_ref())?;
         let prompt = &prepared.0.prompt;
         let mut options = self.setup.options(&model);

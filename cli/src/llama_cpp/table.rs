@@ -71,7 +71,10 @@ pub static ROWS: &[Row] = &[
     honoured(&["--list-devices"], "Runs `whip devices`.")
         .beside("--device").by(|_, _| Effect::Only("devices")),
 
-    // Embeddings.
+    // Images and embeddings.
+    honoured(&["-mm --mmproj FILE $MMPROJ", "--no-mmproj-auto --no-mmproj $NO_MMPROJ", "--image FILE",
+        "--image-min-tokens N $IMAGE_MIN_TOKENS", "--image-max-tokens N $IMAGE_MAX_TOKENS"],
+        "See [Images](images.md)."),
     honoured(&["--embedding -embd --embeddings $EMBEDDINGS", "--rerank --reranking $RERANKING",
         "--pooling TYPE $POOLING", "--embd-normalize N"], "In `serve`; see [Embeddings](embeddings.md)."),
 
@@ -163,8 +166,11 @@ pub static ROWS: &[Row] = &[
         "-lcd --lookup-cache-dynamic FILE"], "A draft's length follows its acceptance, and changes no token."),
     ignored(&["--mirostat-lr X", "--mirostat-ent X", "--dynatemp-exp X", "--adaptive-decay X"],
         "Their samplers are off."),
-    ignored(&["--no-mmproj --no-mmproj-auto", "--mmproj-offload", "--no-mmproj-offload", "--image-min-tokens N",
-        "--image-max-tokens N", "--mmproj-auto", "-mmdev --mmproj-device NAME", "--media-path DIR"], "No projector is loaded."),
+    ignored(&["-mm --mmproj FILE", "--no-mmproj-auto --no-mmproj", "--image-min-tokens N", "--image-max-tokens N"],
+        "The other commands load no projector."),
+    ignored(&["--mmproj-auto", "--mmproj-offload", "--no-mmproj-offload", "-mmdev --mmproj-device NAME"],
+        "A projector runs on the model's device, and from host memory if there is no room."),
+    unapplied(&["--media-path DIR"], "The server takes images only as data."),
     ignored(&["--metrics", "--ui --webui"], "These are always served."),
     ignored(&["--models-autoload", "--models-memory-margin MIB"], "A model is loaded when a request names it, and fitted to the memory that is free."),
     ignored(&["--sse-ping-interval SECONDS"], "A stream has a comment after every 10 s of silence."),
@@ -183,7 +189,7 @@ pub static ROWS: &[Row] = &[
         "Weights that do not fit stay in host memory, and the KV cache stays on the GPU."),
     unapplied(&["-otd --override-tensor-draft --spec-draft-override-tensor RULES", "-cmoed --cpu-moe-draft --spec-draft-cpu-moe",
         "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe N"], "A draft model stays on the device whole."),
-    unapplied(&["-mm --mmproj FILE $MMPROJ", "-mmu --mmproj-url URL $MMPROJ_URL"], "The model takes only text."),
+    unapplied(&["-mmu --mmproj-url URL $MMPROJ_URL"], "Download the file, and give it with `--mmproj`."),
     unapplied(&["--context-shift $CONTEXT_SHIFT"], "A reply ends when the context is full, and says so."),
     unapplied(&["--prompt-cache FILE", "--prompt-cache-all", "--prompt-cache-ro", "--slot-save-path DIR"],
         "The KV cache is never saved to disk."),
@@ -209,7 +215,7 @@ pub static ROWS: &[Row] = &[
     refused(&["--embedding -embd --embeddings", "--rerank --reranking", "--pooling TYPE", "--embd-normalize N"],
         "`serve` and `embed` make embeddings. The other commands only generate."),
     refused(&["--embd-gemma-default"], "EmbeddingGemma is not supported. Use a BERT or Qwen3-Embedding."),
-    refused(&["--image --audio --video FILE"], "The model takes only text. Give it with `-p` or `-f`."),
+    refused(&["--audio --video FILE"], "A model takes only text and images."),
     refused(&["--control-vector FILE", "--control-vector-scaled FILE", "--control-vector-layer-range RANGE",
         "-gan --grp-attn-n N", "-gaw --grp-attn-w N", "--yarn-ext-factor X", "--yarn-attn-factor X"],
         "Leave it out to run the model as its file describes it."),

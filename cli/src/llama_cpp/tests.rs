@@ -78,7 +78,7 @@ fn variables_give_way_to_flags() {
 fn a_refusal_names_the_flag_as_it_was_given() {
     for (flags, cause) in [
         ("serve -nxyz 1", "there is no flag -nxyz"),
-        ("serve --image a", "--image is not supported. The model takes only text"),
+        ("run --audio a", "--audio is not supported. A model takes only text and images"),
         ("serve --typical-p 0.9", "--typical-p 0.9 is not supported"),
         ("serve --samplers temperature;top_k;top_p;min_p", "The order is always"),
         ("serve -dev SYCL0", "Name devices as in"),

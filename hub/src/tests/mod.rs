@@ -15,7 +15,7 @@ use whipcrack_core::gguf::Gguf;
 
 use self::checkpoint::Checkpoint;
 use self::server::Hub;
-use super::{Gate, Settings, fetch_with};
+use super::{Gate, Settings, fetch_with, projector_with};
 
 const MODEL: &str = "m-Q4_K_M.gguf";
 
@@ -273,9 +273,9 @@ fn safetensors_are_fetched_and_converted_once_even_by_rivals() {
 #[test]
 fn the_weights_of_an_unknown_family_are_not_downloaded() {
     let mut checkpoint = Checkpoint::new(1, 32);
-    checkpoint.config["architectures"][0] = "BertModel".into();
+    checkpoint.config["architectures"][0] = "T5EncoderModel".into();
     let world = World::new(checkpoint.files(1));
-    world.assert_fails("", "cannot convert BertModel");
+    world.assert_fails("", "cannot convert T5EncoderModel");
     assert_eq!(world.hub().downloads, [("config.json".into(), 0)]);
 }
 
@@ -320,4 +320,21 @@ fn a_header_is_seen_before_the_download() {
     assert_eq!((world.starts(), world.stages.lock().unwrap().len()), (vec![0, 1 << 16], 0));
     let path = world.fetch_if("", Some(&mut |_| Ok(())));
     assert_eq!(world.fetch_if("", Some(&mut describe)), path, "a cached file needs no gate");
+}
+
+#[test]
+fn a_projector_is_fetched_in_f16_and_found_again_offline() {
+    let mut world = World::of(&[MODEL, "mmproj-BF16.gguf", "mmproj-m-f16.gguf", "mmproj-F32.gguf"]);
+    let fetch = |world: &World| {
+        let settings = Settings::new(|name| world.variables.get(name).cloned()).unwrap();
+        projector_with(&settings, "owner/model:Q4_K_M", &mut |_, _, _| {}).unwrap()
+    };
+    let (model, online) = (world.fetch("").unwrap(), fetch(&world));
+    assert_eq!(online, Some(model.with_file_name("mmproj-m-f16.gguf")));
+    world.variables.insert("HF_HUB_OFFLINE", "1".into());
+    assert_eq!([fetch(&world), crate::projector_beside(&model)], [online.clone(), online.clone()]);
+    let settings = Settings::new(|name| world.variables.get(name).cloned()).unwrap();
+    crate::local::all(&settings)[0].remove().unwrap();
+    assert!(!online.unwrap().exists(), "it goes with the last model");
+    assert_eq!(fetch(&World::of(&[MODEL])), None);
 }

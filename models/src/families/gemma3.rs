@@ -52,7 +52,7 @@ pub(super) fn layers<'g>(
 }
 
 pub(super) fn embeddings<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
-    Ok(model.embeddings()? * (model.config.width as f32).sqrt())
+    model.embeddings_with(|rows| rows * (model.config.width as f32).sqrt())
 }
 
 /// The logits, under a soft cap if the file sets one.

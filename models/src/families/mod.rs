@@ -77,7 +77,7 @@ pub fn find(architecture: &str) -> Result<&'static Family, Error> {
     all().find(|family| family.architecture == architecture).ok_or_else(|| {
         Error::Unsupported(match architecture {
             "clip" => {
-                "this is a vision projector (mmproj); pass the language model that goes with it"
+                "this is a vision projector (mmproj); give it with --mmproj, beside its language model"
                     .into()
             }
             _ => {

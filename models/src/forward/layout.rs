@@ -3,7 +3,7 @@
 use whipcrack_core::graph::Element;
 use whipcrack_core::tensor::Tensor;
 
-use super::RecurrentLayout;
+use super::{RecurrentLayout, Sight};
 
 /// The names of the state that the host writes and reads.
 pub mod state {
@@ -23,6 +23,14 @@ pub mod state {
     pub const TOKEN_TYPES: &str = "token types";
     /// What the last layer makes of each such row.
     pub const HIDDEN: &str = "hidden";
+    /// For each row of a prompt, the position of its image's last token, or zero for text.
+    pub const IMAGE_ENDS: &str = "image ends";
+    /// The vision encoder's result, for those rows that are an image's.
+    pub const IMAGE_ROWS: &str = "image rows";
+    /// Each such row's [sectioned](super::Sight::sections) position in time, in rows and in columns.
+    pub const ROPE_POSITIONS: [&str; 3] = ["rope times", "rope rows", "rope columns"];
+    /// How far each sequence's images have left that position behind its place in the cache.
+    pub const ROPE_LAGS: &str = "rope lags";
     /// Each sequence's pages.
     pub const PAGES: &str = "pages";
     /// The same for windowed layers. Only the entries of the window are current.
@@ -64,6 +72,8 @@ pub struct Layout {
     pub tables_in_file: bool,
     /// Whether a run holds several texts, which follow each other in one sequence's pages.
     pub packs_texts: bool,
+    /// Present if a prompt can have images.
+    pub sight: Option<Sight>,
     /// Whether routers record their choices, and let the host overrule them.
     pub traces_routes: bool,
 }

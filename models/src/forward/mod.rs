@@ -12,6 +12,7 @@ mod paged;
 mod pooling;
 mod recurrent;
 mod rope;
+mod sight;
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -27,6 +28,7 @@ pub use paged::{Cache, Paging};
 pub use pooling::{CLASSIFIER, Pooling};
 pub use recurrent::{DeltaInputs, Recurrent, RecurrentLayout, TAPS};
 pub use rope::Rope;
+pub use sight::Sight;
 use whipcrack_core::Error;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::graph::{Builder, Dim, Element, NodeId, Reduction, Shape, Value};
@@ -76,6 +78,7 @@ pub struct Forward<'g> {
     /// The rows whose logits are wanted, if not all.
     pub outputs: Option<Value<'g>>,
     windowed: Option<Paging<'g>>,
+    role: Role,
     g: &'g Builder,
     gguf: &'g Gguf,
     /// The result of the last layer, once the head has been given it.
@@ -101,9 +104,10 @@ impl<'g> Forward<'g> {
             keys: Keys::of(gguf)?,
             layout,
             rows,
+            role,
             outputs: (role == Role::Prompt && !layout.packs_texts).then(outputs),
-            paged: Paging::new(layout, &layout.paged, rows),
-            windowed: layout.windowed.as_ref().map(|pages| Paging::new(layout, pages, rows)),
+            paged: Paging::new(layout, &layout.paged, rows, role),
+            windowed: layout.windowed.as_ref().map(|pages| Paging::new(layout, pages, rows, role)),
             recurrent: Recurrent::new(g, layout.recurrent, role),
             last_layer: Cell::new(None),
             head_input: Cell::new(None),
@@ -118,8 +122,18 @@ impl<'g> Forward<'g> {
 
     /// Each token's row of the embedding table.
     pub fn embeddings(&self) -> Result<Value<'g>, Error> {
+        self.embeddings_with(|rows| rows)
+    }
+
+    /// The same after a change, which the rows of images are spared.
+    pub fn embeddings_with(
+        &self,
+        change: impl Fn(Value<'g>) -> Value<'g>,
+    ) -> Result<Value<'g>, Error> {
         let shape = [self.config.vocabulary, self.config.width];
-        Ok(self.constant("token_embd.weight", &shape)?.gather(self.rows.tokens))
+        let text = change(self.constant("token_embd.weight", &shape)?.gather(self.rows.tokens));
+        let has_images = self.layout.sight.is_some() && self.role == Role::Prompt;
+        Ok(if has_images { self.rows.with_images(text) } else { text })
     }
 
     /// Each token's row of a table that nothing else reads, and so need not be on the device.

@@ -1,10 +1,12 @@
 //! The KV cache as a graph sees it: a pool of pages for the layers that see every position, and
 //! another for those that see a sliding window.
 
+use whipcrack_core::expr::Prim;
 use whipcrack_core::graph::{Attention, Builder, Dim, Element, Op, PAGE, Shape, Value};
+use whipcrack_core::plan::Role;
 
 use super::hadamard::{Side, rotated};
-use super::{Layout, PageLayout, Rows, state};
+use super::{Layout, PageLayout, Rows, Sight, state};
 
 /// A pool of pages, for the rows of a batch.
 #[derive(Clone, Copy)]
@@ -13,10 +15,12 @@ pub struct Paging<'g> {
     layout: &'g PageLayout,
     rows: Rows<'g>,
     table: Value<'g>,
-    /// Where each row's text starts in its sequence, if that holds several.
+    /// The first position of its sequence that each row sees, if a window does not tell.
     starts: Option<Value<'g>>,
-    /// The last position of its sequence that each row sees.
+    /// The last.
     lasts: Value<'g>,
+    /// The most positions that a row sees.
+    window: Option<usize>,
     /// Where each row's keys and values go.
     cells: Value<'g>,
     /// Each row's entry of the RoPE table.
@@ -40,7 +44,12 @@ pub struct Cache<'g> {
 
 impl<'g> Paging<'g> {
     /// Every table has an entry for each page of the context, whatever the size of its pool.
-    pub(super) fn new(session: &Layout, layout: &'g PageLayout, rows: Rows<'g>) -> Self {
+    pub(super) fn new(
+        session: &Layout,
+        layout: &'g PageLayout,
+        rows: Rows<'g>,
+        role: Role,
+    ) -> Self {
         let (g, sequences, entries) = (rows.tokens.builder, session.sequences, session.paged.pages);
         let table = g.state(layout.table, Element::U32, Shape::fixed(&[sequences, entries]));
         let starts = session.packs_texts.then(|| rows.input(state::STARTS));
@@ -49,8 +58,39 @@ impl<'g> Paging<'g> {
             .reshape(Shape::fixed(&[sequences * entries]))
             .gather(rows.sequences * entries + places / PAGE);
         let cells = page * PAGE + places % PAGE;
-        let rope = g.constant(&layout.rope).gather(rows.positions);
-        Self { g, layout, rows, table, starts, lasts: places, cells, rope }
+        let rope = match session.sight.and_then(|sight| sight.sections) {
+            Some(sections) => {
+                rows.sectioned_rope(g.constant(&layout.rope), sections, (role, sequences))
+            }
+            None => g.constant(&layout.rope).gather(rows.positions),
+        };
+        let paging = Self {
+            g,
+            layout,
+            rows,
+            table,
+            starts,
+            lasts: places,
+            window: layout.window,
+            cells,
+            rope,
+        };
+        session.sight.filter(|_| role == Role::Prompt).map_or(paging, |sight| paging.seeing(sight))
+    }
+
+    /// Lets an image's rows see to its end, if they do in these layers. A window still starts where
+    /// the row's own would.
+    fn seeing(mut self, sight: Sight) -> Self {
+        let positions = self.rows.positions;
+        match self.window {
+            None if sight.is_whole_in_global => {}
+            Some(window) if sight.is_whole_in_windowed => {
+                self.starts = Some((positions + 1_u32).zip(Prim::Max, window) - window);
+                self.window = Some(window + sight.most_tokens);
+            }
+            _ => return self,
+        }
+        Self { lasts: positions.zip(Prim::Max, self.rows.input(state::IMAGE_ENDS)), ..self }
     }
 
     /// Adds the batch's `[tokens, heads, size]` to the cache of this name.
@@ -70,7 +110,7 @@ impl<'g> Paging<'g> {
 impl<'g> Cache<'g> {
     /// `softmax(scale * q k^T) v` for each head, over the positions that the cache's layer sees.
     pub fn attend(self, queries: Value<'g>, scale: f32) -> Value<'g> {
-        self.attend_within(self.paging.layout.window, queries, scale)
+        self.attend_within(self.paging.window, queries, scale)
     }
 
     /// The same over all of each row's text, as an encoder has it.

@@ -2,12 +2,14 @@
 
 mod bert;
 mod experts;
+mod projector;
 mod variants;
 
 use whipcrack_core::formats::{BF16, F32, Format, Q3_K, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
 use whipcrack_core::gguf::{self, Metadata, Value};
 use whipcrack_core::tensor::Tensor;
 
+pub use self::projector::tiny_projector;
 use crate::random::random_tensor;
 
 const WIDTH: usize = 256;
@@ -128,6 +130,7 @@ fn keys(architecture: &str, layers: &[Layer]) -> Vec<(&'static str, Value)> {
             ("nextn_predict_layers", 1_u32.into()),
             ("full_attention_interval", 2_u32.into()),
             ("rope.dimension_count", 16_u32.into()),
+            ("rope.dimension_sections", vec![3, 3, 2, 0_i32].into()),
             ("ssm.conv_kernel", 4_u32.into()),
             ("ssm.group_count", DELTA[0].into()),
             ("ssm.time_step_rank", DELTA[1].into()),

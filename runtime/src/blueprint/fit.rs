@@ -9,8 +9,9 @@ use whipcrack_planner::Placement;
 
 use super::offload::{Inventory, host_room};
 use super::{Blueprint, Footprint};
-use crate::devices::{DEVICE_TABLES, host_agrees};
-use crate::{Error, Model, Options};
+use crate::devices::{self, DEVICE_TABLES, host_agrees};
+use crate::vision::EncoderPlan;
+use crate::{Error, Model, Options, Projector, SplitPart};
 
 const SMALLEST_DEFAULT_CONTEXT: usize = 512;
 /// A default context shrinks no further than this to keep the layers on the device.
@@ -34,7 +35,7 @@ impl Blueprint {
     ///
     /// What does not fit is given up in this order: checkpoints, tables on the device, multi-token
     /// prediction, and half the context at a time. If that is too little, the last two are taken back
-    /// and weights leave for host memory.
+    /// and weights leave for host memory. Before any of that, a projector's weights do.
     #[doc(hidden)]
     pub fn on(
         backend: Arc<dyn Backend>,
@@ -51,12 +52,11 @@ impl Blueprint {
             available: available.unwrap_or(usize::MAX).saturating_sub(options.reserved_memory),
             checkpoint_bytes: wanted.checkpoint_bytes(model, options)?,
             can_offload: wanted.backend.can_pin() && options.offload.automatic,
+            encoder_bytes: 0,
         };
-        let mut blueprint = match fit.resident(wanted.clone()) {
-            Ok(Some(blueprint)) => blueprint,
-            Ok(None) => fit.offloaded(wanted.clone())?,
-            Err(Error::DoesNotFit { .. }) if fit.can_offload => fit.offloaded(wanted.clone())?,
-            Err(error) => return Err(error),
+        let mut blueprint = match model.projector().filter(|_| wanted.sight.is_some()) {
+            Some(projector) => fit.with_projector(&wanted, projector)?,
+            None => fit.alone(&wanted)?,
         };
         if blueprint.host_cache > 0 {
             let Footprint { total, host, .. } = blueprint.footprint();
@@ -78,6 +78,7 @@ impl Blueprint {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Fit<'a> {
     capabilities: &'a Capabilities,
     model: &'a Model,
@@ -86,9 +87,66 @@ struct Fit<'a> {
     checkpoint_bytes: usize,
     /// Whether weights may leave the device beyond those that the options exclude.
     can_offload: bool,
+    /// What a projector has taken of the room.
+    encoder_bytes: usize,
 }
 
 impl Fit<'_> {
+    fn alone(&self, wanted: &Blueprint) -> Result<Blueprint, Error> {
+        match self.resident(wanted.clone()) {
+            Ok(Some(blueprint)) => Ok(blueprint),
+            Ok(None) => self.offloaded(wanted.clone()),
+            Err(Error::DoesNotFit { .. }) if self.can_offload => self.offloaded(wanted.clone()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// An image is encoded once, so its projector is streamed before the model gives anything up.
+    fn with_projector(
+        &self,
+        wanted: &Blueprint,
+        projector: &Projector,
+    ) -> Result<Blueprint, Error> {
+        let Self { options, capabilities, .. } = *self;
+        let resident = match options.split[..] {
+            [] => EncoderPlan::new(
+                projector,
+                (wanted.backend.clone(), capabilities),
+                &options.disabled,
+            )?,
+            [SplitPart { backend, device, .. }, ..] => {
+                let first =
+                    Options { backend, device: Some(device), split: Vec::new(), ..options.clone() };
+                let first = devices::open_trusted(&first)?;
+                EncoderPlan::new(
+                    projector,
+                    (first.clone(), first.capabilities()),
+                    &options.disabled,
+                )?
+            }
+        };
+        let beside = |encoder: &EncoderPlan| -> Result<Blueprint, Error> {
+            let (encoder_bytes, _) = encoder.bytes();
+            let available = self.available.saturating_sub(encoder_bytes);
+            let blueprint = Self { available, encoder_bytes, ..*self }.alone(wanted)?;
+            Ok(Blueprint { encoder: Some(encoder.clone()), ..blueprint })
+        };
+        let outcome = beside(&resident);
+        let is_whole = |it: &Blueprint| {
+            (it.context, it.mtp, it.footprint().host) == (wanted.context, wanted.mtp, 0)
+        };
+        if outcome.as_ref().is_ok_and(is_whole) || !options.offload.automatic {
+            return outcome;
+        }
+        let Some(streamed) = resident.streamed()? else { return outcome };
+        let mut blueprint = beside(&streamed)?;
+        let size = streamed.bytes().1 >> 20;
+        blueprint
+            .placement
+            .push(format!("the projector: {size} MiB in host memory, read for each image"));
+        Ok(blueprint)
+    }
+
     /// With all layers on the device, unless the options exclude some.
     fn resident(&self, mut blueprint: Blueprint) -> Result<Option<Blueprint>, Error> {
         let Self { options, available, checkpoint_bytes, .. } = *self;
@@ -256,12 +314,16 @@ impl Fit<'_> {
     /// What sets the room.
     fn limit(&self, device: &str) -> String {
         let Options { memory_limit, reserved_memory, .. } = *self.options;
-        let is_limited = memory_limit.is_some_and(|it| it <= self.available + reserved_memory);
-        let limit = if is_limited { " under --memory-limit" } else { "" };
-        format!(
-            "{device}{limit}{}",
-            if reserved_memory > 0 { ", beside the draft model," } else { "" }
-        )
+        let whole = self.available.saturating_add(reserved_memory + self.encoder_bytes);
+        let limit =
+            if memory_limit.is_some_and(|it| it <= whole) { " under --memory-limit" } else { "" };
+        let beside = match (reserved_memory, self.encoder_bytes) {
+            (0, 0) => "",
+            (_, 0) => ", beside the draft model,",
+            (0, _) => ", beside the projector,",
+            _ => ", beside the draft model and the projector,",
+        };
+        format!("{device}{limit}{beside}")
     }
 
     fn refusal(&self, blueprint: &Blueprint, needed: usize) -> Error {

@@ -16,13 +16,14 @@ use rayon::prelude::*;
 use whipcrack_core::backend::{self, Backend, Device, Executor, Filled};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
-use whipcrack_models::forward::state;
+use whipcrack_models::forward::{Sight, state};
 
 pub(crate) use self::packing::Packing;
 pub(crate) use self::winners::{Winners, shape};
 pub(crate) use self::work::Work;
 use crate::devices::shared::{self, HostOptions};
 use crate::devices::{self, TUNING};
+use crate::vision::EncoderPlan;
 use crate::{Error, Model, Offload, Options};
 
 /// With more sequences than this, a batch makes better use of the device than drafts do.
@@ -43,6 +44,10 @@ pub struct Blueprint {
     pub(crate) vocabulary: usize,
     /// Present if the plans are an embedder's, which has none for decoding.
     pub(crate) packing: Option<Packing>,
+    /// Present if prompts can have images.
+    pub(crate) sight: Option<Sight>,
+    /// What encodes them.
+    pub(crate) encoder: Option<EncoderPlan>,
     /// See [`Options::draft`].
     pub(crate) draft: usize,
     /// See [`Options::mtp`]; zero if the model has no block or the device no room.
@@ -75,7 +80,7 @@ pub struct Footprint {
     pub weights: usize,
     /// The KV cache, and the state and checkpoints of recurrent layers.
     pub cache: usize,
-    /// Everything, temporaries included.
+    /// Everything, temporaries and any projector included.
     pub total: usize,
     /// The weights in pinned host memory, which are no part of that.
     pub host: usize,
@@ -238,11 +243,12 @@ impl Blueprint {
             .0
             .values()
             .filter(|(_, home)| matches!(home, Home::Constant(_) | Home::Packed(..)));
+        let (encoder, streamed) = self.encoder.as_ref().map_or((0, 0), EncoderPlan::bytes);
         Footprint {
             weights: weights.map(|(bytes, _)| bytes).sum(),
             cache: memory.bytes(is_of_layer),
-            total: self.backend.footprint(&self.plans),
-            host: memory.pinned(),
+            total: self.backend.footprint(&self.plans) + encoder,
+            host: memory.pinned() + streamed,
         }
     }
 
@@ -253,13 +259,18 @@ impl Blueprint {
     }
 
     /// A stage of compilation as text: `graph`, `plan`, or a language that the backend compiles
-    /// through, such as `wgsl`. It is that of a whole chunk, or of a step for all sequences. The
-    /// text is for people, and may change.
+    /// through, such as `wgsl`. It is that of a whole chunk, or of a step for all sequences; or with
+    /// `vision ` before its name, that of the projector. The text is for people, and may change.
     pub fn emit(&self, role: Role, stage: &str) -> Result<String, Error> {
         let role = if self.packing.is_some() { Role::Prompt } else { role };
         let rows = if role == Role::Prompt { self.prompt_rows() } else { self.sequences };
         let plan = &self.plans[self.plan_for(role, rows)];
-        match stage {
+        let plan = self
+            .encoder
+            .as_ref()
+            .filter(|_| stage.starts_with("vision "))
+            .map_or(plan, EncoderPlan::plan);
+        match stage.trim_start_matches("vision ") {
             "graph" => Ok(plan.graph.to_string()),
             "plan" => Ok(plan.to_string()),
             language => {

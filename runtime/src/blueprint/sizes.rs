@@ -72,6 +72,10 @@ impl Blueprint {
         let token = |name: &str| {
             model.gguf.metadata.get::<usize>(&format!("tokenizer.ggml.{name}_token_id"))
         };
+        let packing = Packing::of(model, options)?;
+        let sight = model.projector.as_ref().filter(|_| packing.is_none()).map(|(_, sight)| *sight);
+        let whole_image =
+            sight.filter(|sight| sight.is_whole()).map_or(0, |sight| sight.most_tokens);
         Ok(Self {
             backend,
             plans: Vec::new(),
@@ -79,7 +83,9 @@ impl Blueprint {
             context,
             sequences: options.sequences,
             vocabulary: model.vocabulary(),
-            packing: Packing::of(model, options)?,
+            packing,
+            sight,
+            encoder: None,
             draft: options.draft.min(LONGEST_DRAFT),
             mtp: if model.has_mtp() { options.mtp.min(LONGEST_MTP_DRAFT) } else { 0 },
             draft_vocabulary: model.vocabulary().min(reduced),
@@ -91,7 +97,7 @@ impl Blueprint {
             host: HostOptions { threads: options.threads, share: options.offload.cpu_share },
             placement: Vec::new(),
             window: model.config.sliding.as_ref().map(|sliding| sliding.window),
-            chunk: options.chunk,
+            chunk: options.chunk.max(whole_image),
             run_ahead: options.enables(RUN_AHEAD),
         })
     }
@@ -220,6 +226,7 @@ impl Blueprint {
         Layout {
             sequences: if self.packing.is_some() { 1 } else { self.sequences },
             packs_texts: self.packing.is_some(),
+            sight: self.sight,
             paged: PageLayout {
                 table: state::PAGES,
                 pages: packed_pages.unwrap_or(capacity.pages),

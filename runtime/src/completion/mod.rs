@@ -43,7 +43,7 @@ use whipcrack_text::{Chat, Infill, TurnReader};
 
 pub use self::delta::{Delta, StopReason, Usage};
 pub use self::stream::Stream;
-use crate::{ChatTemplate, Grammar, Request, Sampling, TextError, Tokenizer};
+use crate::{ChatTemplate, Grammar, Projector, Request, Sampling, TextError, Tokenizer, vision};
 
 /// What a model is to continue.
 #[derive(Clone, Debug)]
@@ -84,6 +84,8 @@ pub struct Completion {
     pub echo: bool,
     /// Whether the prompt may come from the cache, as by default. It changes no token.
     pub cache_prompt: bool,
+    /// The [model's](crate::Model::projector), which a chat with images needs.
+    pub projector: Option<Projector>,
 }
 
 impl Completion {
@@ -100,10 +102,12 @@ impl Completion {
             gbnf: None,
             echo: false,
             cache_prompt: true,
+            projector: None,
         }
     }
 
-    /// Renders and tokenizes the prompt, and compiles any grammar. Only a chat needs the template.
+    /// Renders and tokenizes the prompt, decodes its images, and compiles any grammar. Only a chat
+    /// needs the template.
     pub fn prepare<'t>(
         self,
         tokenizer: &'t Tokenizer,
@@ -124,7 +128,7 @@ impl Completion {
             };
             Ok((tokens, grammar, TurnReader::raw(tokenizer, &stops)))
         };
-        let ends = tokenizer.ends().to_vec();
+        let (ends, mut pictures) = (tokenizer.ends().to_vec(), Vec::new());
         let (prompt, grammar, reader) = match self.prompt {
             Prompt::Text(text) => raw(tokenizer.encode(&text))?,
             Prompt::Tokens(tokens) => raw(tokens)?,
@@ -133,9 +137,15 @@ impl Completion {
                 let missing = || TextError::Template("the model has none".into());
                 (chat.schema, chat.gbnf) = (schema.or(chat.schema), gbnf.or(chat.gbnf));
                 chat.strict_schema |= strict_schema;
+                if let Some(projector) = &self.projector {
+                    let images = chat.messages.iter().flat_map(|message| &message.images);
+                    pictures = projector
+                        .pictures(&Vec::from_iter(images.map(|(_, image)| image.clone())))?;
+                    chat.image_frame = Some(projector.vision.encoder.frame);
+                }
                 let turn = template.ok_or_else(missing)?.turn(tokenizer, &chat)?;
                 let reader = turn.reader(tokenizer, &stops);
-                (turn.prompt, turn.grammar, reader)
+                (vision::expand(turn.prompt, &pictures), turn.grammar, reader)
             }
         };
         let request = Request {
@@ -146,6 +156,7 @@ impl Completion {
             ends: if self.ignore_eos { Vec::new() } else { ends.clone() },
             echo: self.echo,
             cache_prompt: self.cache_prompt,
+            pictures,
         };
         let stream = Stream::new(&request, reader, ends);
         Ok((request, stream))

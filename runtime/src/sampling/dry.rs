@@ -134,7 +134,7 @@ impl Sampling {
             }
         }
         for (token, excess) in longest {
-            if !self.dry_breakers.is_whole(token) {
+            if (token as usize) < scores.len() && !self.dry_breakers.is_whole(token) {
                 let penalty = self.dry_multiplier * self.dry_base.powf(excess as f32);
                 scores[token as usize] -= penalty.min(MOST_PENALTY);
             }

@@ -70,6 +70,7 @@ impl Sampling {
         let mut scores = self.biases(logits.len());
         scores.iter_mut().zip(logits).for_each(|(score, logit)| *score += logit);
         let mut recent = tokens[tokens.len().saturating_sub(self.penalty_window)..].to_vec();
+        recent.retain(|&token| (token as usize) < logits.len());
         recent.sort_unstable();
         for same in recent.chunk_by(u32::eq) {
             let (x, repetition) = (&mut scores[same[0] as usize], self.repetition_penalty);

@@ -125,8 +125,10 @@ impl Drafter {
         let own =
             |(slot, &len): (&Slot<C>, _)| if slot.drafts.prediction.is_some() { 0 } else { len };
         let own_lengths = Vec::from_iter(slots.iter().zip(lengths).map(own));
-        let mut all = self.own_drafts(slots, &own_lengths, vocabulary)?;
+        let mut all = self.own_drafts(slots, &own_lengths)?;
         for ((Slot { drafts, .. }, draft), &len) in slots.iter_mut().zip(&mut all).zip(lengths) {
+            draft
+                .truncate(draft.iter().take_while(|&&token| (token as usize) < vocabulary).count());
             drafts.was_predicted = drafts.prediction.is_some();
             if let Some(first) = drafts.prediction.take() {
                 draft.extend((first..first + len).map(mtp::drafted));
@@ -139,7 +141,6 @@ impl Drafter {
         &mut self,
         slots: &mut [Slot<C>],
         lengths: &[usize],
-        vocabulary: usize,
     ) -> Result<Vec<Vec<u32>>, Error> {
         let Self::Model(model) = self else {
             let repeat =
@@ -152,10 +153,6 @@ impl Drafter {
             Err(error @ Error::Backend(_)) => return Err(error),
             Err(error) => tracing::debug!("the draft model gave up on a step: {error}"),
             Ok(()) => {}
-        }
-        for draft in &mut drafts {
-            draft
-                .truncate(draft.iter().take_while(|&&token| (token as usize) < vocabulary).count());
         }
         Ok(drafts)
     }

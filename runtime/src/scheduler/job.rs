@@ -2,7 +2,7 @@
 
 use super::{Finish, Request};
 use crate::sampling::Picker;
-use crate::{Blueprint, Error, Grammar, LogProbabilities, Sampling, Sequence, Session};
+use crate::{Blueprint, Error, Grammar, LogProbabilities, Picture, Sampling, Sequence, Session};
 
 /// For how many tokens the device stops running ahead after a pick that the grammar refused.
 const CAUTIOUS_TOKENS: usize = 32;
@@ -14,6 +14,7 @@ pub(super) struct Job<C> {
     pub tokens: Vec<u32>,
     /// The length of the prompt.
     pub prompt: usize,
+    pub pictures: Vec<Picture>,
     pub sampling: Sampling,
     pub has_started: bool,
     /// How many of the prompt's tokens need no [echo](Request::echo), or have had it.
@@ -30,7 +31,15 @@ pub(super) struct Job<C> {
 impl<C> Job<C> {
     pub fn new(id: u64, request: Request, client: C, model: &Blueprint) -> Result<Self, Error> {
         request.check(model.vocabulary, model.context())?;
-        let Request { prompt, max_tokens, sampling, ends, grammar, echo, cache_prompt } = request;
+        let Request { prompt, max_tokens, sampling, ends, grammar, echo, cache_prompt, pictures } =
+            request;
+        let is_seen =
+            |picture| model.encoder.as_ref().is_some_and(|it| it.projector.takes(picture));
+        if !pictures.iter().all(is_seen) {
+            return Err(Error::Invalid(
+                "the session was not loaded with this image's projector".into(),
+            ));
+        }
         // The last token is picked and never computed, so it needs no place in the context.
         let most = match prompt.len().saturating_add(max_tokens.unwrap_or(usize::MAX)) {
             wanted if wanted <= model.context() + 1 => (wanted, Finish::Length),
@@ -42,6 +51,7 @@ impl<C> Job<C> {
             prompt: prompt.len(),
             echoed: if echo { 1 } else { prompt.len() },
             tokens: prompt,
+            pictures,
             sampling: sampling.checked(model.vocabulary)?,
             has_started: false,
             most,

@@ -27,6 +27,7 @@ use self::job::Job;
 pub use self::request::{Event, Finish, Request};
 use crate::session::Wanted;
 use crate::state::MOST_LAG;
+use crate::vision::spans;
 use crate::{Blueprint, Error, LogProbabilities, Sequence, Session, Traffic};
 
 /// Runs [requests](Request) on a session, each for a client of type `C` that is told its
@@ -97,6 +98,8 @@ pub struct Statistics {
     pub accepted: u64,
     /// Times that a request gave its pages to an older one.
     pub preemptions: u64,
+    /// Images that were encoded.
+    pub images: u64,
     /// What had crossed the bus when the last request ended.
     pub traffic: Traffic,
 }
@@ -162,7 +165,12 @@ impl<C> Scheduler<C> {
     /// Its load, and its work so far.
     pub fn statistics(&self) -> Statistics {
         let (running, waiting) = (self.batch.running.len(), self.waiting.len());
-        Statistics { running, waiting, ..self.batch.statistics }
+        Statistics {
+            running,
+            waiting,
+            images: self.session.encoded_images(),
+            ..self.batch.statistics
+        }
     }
 
     /// The requests that are running, oldest first.
@@ -225,6 +233,7 @@ impl<C> Scheduler<C> {
             }
             admitted => admitted?,
         };
+        self.session.set_images(&sequence, spans(&job.tokens[..job.prompt], &job.pictures))?;
         if !std::mem::replace(&mut job.has_started, true) {
             let cached = self.session.tokens(&sequence)?.len();
             self.batch.statistics.cached += cached as u64;

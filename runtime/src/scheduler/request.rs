@@ -1,7 +1,8 @@
 //! What a scheduler is asked for, and what it answers.
 
 use crate::session::check_tokens;
-use crate::{Error, Grammar, LogProbabilities, Sampling};
+use crate::vision::spans;
+use crate::{Error, Grammar, LogProbabilities, Picture, Sampling};
 
 /// A prompt to continue. Start from [`Request::new`] and change fields.
 #[derive(Clone, Debug)]
@@ -23,6 +24,9 @@ pub struct Request {
     pub echo: bool,
     /// Whether the prompt may come from the cache, as by default. It changes no token.
     pub cache_prompt: bool,
+    /// The images whose tokens are in the prompt.
+    #[doc(hidden)]
+    pub pictures: Vec<Picture>,
 }
 
 impl Request {
@@ -36,12 +40,20 @@ impl Request {
             grammar: None,
             echo: false,
             cache_prompt: true,
+            pictures: Vec::new(),
         }
     }
 
     /// Whether a model with a vocabulary and a context of these sizes can run it.
     pub fn check(&self, vocabulary: usize, context: usize) -> Result<(), Error> {
-        check_tokens(&self.prompt, vocabulary)?;
+        let mut text = self.prompt.clone();
+        spans(&self.prompt, &self.pictures)
+            .into_iter()
+            .for_each(|span| text[span.positions].fill(0));
+        check_tokens(&text, vocabulary)?;
+        if self.echo && !self.pictures.is_empty() {
+            return Err(Error::Invalid("a prompt with images cannot be echoed".into()));
+        }
         if self.prompt.len() > context {
             return Err(Error::ContextFull { needed: self.prompt.len(), available: context });
         }

@@ -3,6 +3,7 @@
 mod cached;
 mod decode;
 mod drafts;
+mod images;
 mod prefill;
 mod profile;
 mod progress;
@@ -21,6 +22,7 @@ use whipcrack_core::backend::Executor;
 use whipcrack_models::forward::state;
 
 pub(crate) use self::decode::Place;
+use self::images::Images;
 pub(crate) use self::prefill::Wanted;
 use self::swap::Swap;
 use self::tally::Tally;
@@ -39,6 +41,7 @@ pub struct Session {
     executor: Box<dyn Executor>,
     sequences: Sequences,
     swap: Swap,
+    images: Option<Images>,
     /// For each sequence's slot.
     samplers: Vec<Sampler>,
     /// How many of the tokens before a decode step may yet be rejected.
@@ -65,12 +68,14 @@ impl Session {
     /// Compiles and uploads what is planned.
     pub fn load(blueprint: Blueprint) -> Result<Self, Error> {
         let executor = blueprint.load(&|_| ())?;
-        Ok(Self::loaded(blueprint, executor))
+        Self::loaded(blueprint, executor)
     }
 
-    fn loaded(blueprint: Blueprint, executor: Box<dyn Executor>) -> Self {
+    fn loaded(blueprint: Blueprint, executor: Box<dyn Executor>) -> Result<Self, Error> {
         let greedy = |_| Sampler { sampling: Sampling::GREEDY, tally: None };
-        Self {
+        let encoder = blueprint.encoder.as_ref().map(|plan| plan.load()).transpose()?;
+        Ok(Self {
+            images: encoder.map(|encoder| Images::new(encoder, blueprint.sequences)),
             sequences: Sequences::new(&blueprint.capacity()),
             swap: Swap::new(&blueprint),
             samplers: (0..blueprint.sequences).map(greedy).collect(),
@@ -80,7 +85,7 @@ impl Session {
             fetched: Vec::new(),
             blueprint,
             executor,
-        }
+        })
     }
 
     /// The device, the context and the plans.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use whipcrack_core::graph::Counts;
 use whipcrack_models::forward::state;
+use whipcrack_text::FIRST_IMAGE;
 
 use super::Session;
 use super::decode::Place;
@@ -67,6 +68,7 @@ impl Session {
         let prompt = state.prompt(tokens, &self.blueprint.turn_ends);
         let end = tokens.len().min(start + capacity.tokens);
         let end = state.cut(&prompt, start..end.min(first_output.saturating_add(capacity.outputs)));
+        let end = self.cut_at_image(sequence.slot, start..end);
         let outputs = Vec::from_iter((first_output..end).map(|at| (at - start) as u32));
         self.write_prompt(sequence, &prompt, start..end, &tokens[start..], &outputs)?;
 
@@ -100,14 +102,14 @@ impl Session {
         tokens: &[u32],
         outputs: &[u32],
     ) -> Result<(), Error> {
+        self.write_images(sequence.slot, positions.clone())?;
+        // Where an image's rows need a token, they have the padding token.
+        let known = |&id: &u32| if id < FIRST_IMAGE { id } else { 0 };
+        let tokens = Vec::from_iter(tokens.iter().take(positions.len() + 1).map(known));
         let places: Vec<Place> = positions.clone().map(|at| (sequence, at)).collect();
         self.write_rows(&places, &tokens[..places.len()])?;
         if self.blueprint.mtp > 0 {
-            self.executor.write(
-                mtp::NEXT_TOKENS,
-                0,
-                &tokens[1..tokens.len().min(1 + places.len())],
-            )?;
+            self.executor.write(mtp::NEXT_TOKENS, 0, &tokens[1..])?;
         }
         let run =
             Run { slot: sequence.slot, role: Role::Prompt, positions, row: 0, prompt, lag: 0 };

@@ -37,7 +37,6 @@ impl Session {
             }
             loader.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
         })?;
-        progress(total, total);
-        Ok(Self::loaded(blueprint, executor))
+        Self::loaded(blueprint, executor).inspect(|_| progress(total, total))
     }
 }

@@ -23,6 +23,7 @@ impl Session {
             None => self.swap_out()?,
         }
         self.samplers[sequence.slot].tally = None;
+        self.set_images(&sequence, Vec::new())?;
         self.set_sampling(&sequence, sampling)?;
         Ok(sequence)
     }

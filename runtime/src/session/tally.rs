@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// The host's copy of one sequence's counts.
+/// The host's copy of one sequence's counts. An image's tokens have none.
 pub(super) struct Tally {
     counts: Vec<f32>,
     /// The positions that are counted.
@@ -12,7 +12,8 @@ pub(super) struct Tally {
 impl Tally {
     pub fn new(vocabulary: usize, tokens: &[u32], positions: Range<usize>) -> Self {
         let mut counts = vec![0.0; vocabulary];
-        tokens[positions.clone()].iter().for_each(|&token| counts[token as usize] += 1.0);
+        let text = tokens[positions.clone()].iter().filter(|&&token| (token as usize) < vocabulary);
+        text.for_each(|&token| counts[token as usize] += 1.0);
         Self { counts, positions }
     }
 
@@ -32,9 +33,9 @@ impl Tally {
         self.positions = positions;
         let changes = left.map(|at| (at, -1.0)).chain(entered.map(|at| (at, 1.0)));
         let apply = |(position, change): (usize, f32)| {
-            self.counts[tokens[position] as usize] += change;
-            tokens[position] as usize
+            *self.counts.get_mut(tokens[position] as usize)? += change;
+            Some(tokens[position] as usize)
         };
-        Some(changes.map(apply).collect())
+        Some(changes.filter_map(apply).collect())
     }
 }

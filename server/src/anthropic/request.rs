@@ -6,7 +6,7 @@ use whipcrack_engine::completion::{Completion, Prompt};
 use whipcrack_engine::{Call, Chat, Message};
 
 use crate::body::{fields, fields_at};
-use crate::content::{self, Text, ToolOutput};
+use crate::content::{Content, Part, Text, ToolOutput};
 use crate::conversation::{self, Choice, Offer};
 use crate::error::ApiError;
 use crate::model::Model;
@@ -113,7 +113,7 @@ pub(crate) fn completion(model: &Model, body: &Value) -> Result<Completion, ApiE
     let system = Some(without_billing_header(&system)).filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(system.map(Message::system));
     for (index, message) in given.messages.into_iter().enumerate() {
-        message.append_to(&mut messages, index)?;
+        message.append_to(model, &mut messages, index)?;
     }
 
     let OutputConfig { effort, format } = given.output_config.unwrap_or_default();
@@ -164,7 +164,12 @@ fn offers(model: &Model, tools: &[Value]) -> Result<Vec<Offer>, ApiError> {
 
 impl RequestMessage {
     /// Tools' results become messages of their own, before the rest of the user's turn.
-    fn append_to(self, messages: &mut Vec<Message>, index: usize) -> Result<(), ApiError> {
+    fn append_to(
+        self,
+        model: &Model,
+        messages: &mut Vec<Message>,
+        index: usize,
+    ) -> Result<(), ApiError> {
         let role = match self.role {
             Role::System => "system",
             Role::User => "user",
@@ -174,28 +179,31 @@ impl RequestMessage {
             Blocks::Text(text) => vec![json!({"type": "text", "text": text})],
             Blocks::List(blocks) => blocks,
         };
-        let (mut message, mut texts, before) = (Message::new(role, ""), Vec::new(), messages.len());
+        let (mut parts, mut thought, mut calls) = (Vec::new(), String::new(), Vec::new());
+        let before = messages.len();
         for (place, block) in blocks.iter().enumerate() {
             let path = format!("messages[{index}].content[{place}]");
             match fields_at(&path, block)? {
-                Block::Thinking { thinking } => message.thought += &thinking,
+                Block::Thinking { thinking } => thought += &thinking,
                 Block::ToolUse { id, name, input } => {
-                    message.calls.push(Call { id, name, arguments: input.to_string() });
+                    calls.push(Call { id, name, arguments: input.to_string() });
                 }
                 Block::ToolResult { tool_use_id, content, is_error } => {
-                    let ToolOutput(text) = content.unwrap_or_default();
-                    let label = if is_error == Some(true) { "Error: " } else { "" };
-                    messages.push(conversation::result(tool_use_id, [label, &text].concat()));
+                    let mut output = content.unwrap_or_default();
+                    if is_error == Some(true) {
+                        output.label("Error: ");
+                    }
+                    messages.push(output.into_message(model, Some(tool_use_id)));
                 }
                 Block::Other if is_anthropics_own(block) => {}
                 Block::Other => {
-                    let refusal = || ApiError::in_field(&path, "only text is supported");
-                    texts.push(content::text_of(block).ok_or_else(refusal)?);
+                    parts.push(Part::read(block).map_err(|fault| ApiError::in_field(&path, fault))?)
                 }
             }
         }
-        message.content = texts.join("\n");
-        if messages.len() == before || !texts.is_empty() {
+        if messages.len() == before || !parts.is_empty() {
+            let mut message = Content(parts).into_message(role);
+            (message.thought, message.calls) = (thought, calls);
             conversation::join(messages, message);
         }
         Ok(())

@@ -8,7 +8,7 @@ use whipcrack_engine::{Call, Message};
 use super::choices::Choices;
 use super::message::MessageWriter;
 use crate::body::fields;
-use crate::content::Text;
+use crate::content::{Content, ToolOutput};
 use crate::conversation::{self, Choice, Offer};
 use crate::error::ApiError;
 use crate::job::{self, Job};
@@ -41,7 +41,7 @@ struct Presentation {
 #[serde(expecting = "a message")]
 struct RequestMessage {
     role: Role,
-    content: Option<Text>,
+    content: Option<Content>,
     reasoning_content: Option<String>,
     /// What vLLM and OpenRouter call it.
     reasoning: Option<Value>,
@@ -126,8 +126,11 @@ pub(crate) fn completion(model: &Model, body: &Value) -> Result<Completion, ApiE
     if given.messages.is_empty() {
         return Err(ApiError::in_field("messages", "there must be at least one"));
     }
-    let mut chat =
-        conversation::chat(model, body, given.messages.into_iter().map(message).collect())?;
+    let mut chat = conversation::chat(
+        model,
+        body,
+        given.messages.into_iter().map(|it| message(model, it)).collect(),
+    )?;
     chat.continues = match (given.continue_final_message, given.add_generation_prompt) {
         // llama-server also takes the name of the part to continue.
         (Some(Value::Bool(true) | Value::String(_)), Some(true)) => {
@@ -171,7 +174,7 @@ fn choice(choice: RequestToolChoice) -> Choice {
     }
 }
 
-fn message(request: RequestMessage) -> Message {
+fn message(model: &Model, request: RequestMessage) -> Message {
     let (role, call_id) = match request.role {
         Role::System | Role::Developer => ("system", None),
         Role::User => ("user", None),
@@ -190,9 +193,11 @@ fn message(request: RequestMessage) -> Message {
     let older =
         request.function_call.map(|it| Function { id: Some(it.name.clone()), function: it });
     let reasoning = request.reasoning.as_ref().and_then(Value::as_str).map(String::from);
-    let mut message = Message::new(role, request.content.unwrap_or_default().0);
+    let mut message = match (role, request.content.unwrap_or_default()) {
+        ("tool", content) => ToolOutput::from(content).into_message(model, call_id),
+        (_, content) => content.into_message(role),
+    };
     message.thought = request.reasoning_content.or(reasoning).unwrap_or_default();
     message.calls = request.tool_calls.into_iter().flatten().chain(older).map(call).collect();
-    message.call_id = call_id;
     message
 }

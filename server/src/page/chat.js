@@ -2,8 +2,9 @@
 
 import { call, chunks, Problem, useKey } from "./api.js";
 import { find, findAs } from "./dom.js";
+import { onFiles, showImages, shrink } from "./images.js";
 import { closeList, messagesOf, showList } from "./list.js";
-import { connect, isLoaded, onSettings, pickedModel, showContext, showSettings } from "./settings.js";
+import { canSee, connect, isLoaded, onSettings, pickedModel, showContext, showSettings } from "./settings.js";
 import * as store from "./store.js";
 import { clearTurns, scrollToEnd, showTurns, submitOnEnter } from "./turns.js";
 
@@ -65,6 +66,11 @@ function paint() {
   find("#stop").hidden = writing === null;
   showTurns(conversation.messages, writing !== null, { regenerate, edit });
   showContext(conversation);
+  showImages(find("#attached"), conversation.attached ?? [], (index) => {
+    conversation.attached?.splice(index, 1);
+    save();
+    paint();
+  });
 }
 
 /** A conversation with nothing in it is not kept. */
@@ -72,7 +78,7 @@ function save() {
   const [{ id, revision, messages, draft, settings }, title] = [conversation, store.titleOf(conversation)];
   const listed = store.load(id);
   try {
-    if (messages.length || draft || settings.system) store.save(conversation);
+    if (messages.length || draft || conversation.attached?.length || settings.system) store.save(conversation);
     else if (!store.isStale(conversation)) store.remove(conversation);
   } catch {
     showProblem(new Problem("This conversation is not saved, as the browser's storage is full. Delete older ones."));
@@ -198,15 +204,17 @@ function regenerate() {
 /** An edit that would lose later turns goes on in a copy. @type {(index: number, content: string) => void} */
 function edit(index, content) {
   if (conversation.messages.length > index + 2) store.branch(conversation, "edited");
-  conversation.messages.splice(index, Infinity, { role: "user", content });
+  conversation.messages.splice(index, Infinity, { ...conversation.messages[index], content });
   save();
   regenerate();
 }
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (writing || !input.value.trim()) return;
-  conversation.messages.push({ role: "user", content: input.value });
+  const images = conversation.attached;
+  if (writing || !(input.value.trim() || images?.length)) return;
+  conversation.messages.push({ role: "user", content: input.value, images });
+  conversation.attached = undefined;
   input.value = conversation.draft = "";
   regenerate();
   save();
@@ -217,6 +225,18 @@ input.oninput = () => {
   conversation.draft = input.value;
   save();
 };
+onFiles(async (files) => {
+  try {
+    if (!canSee()) throw new Problem("This model cannot see images. One that can needs its projector, from --mmproj.");
+    const images = await Promise.all(files.map(shrink));
+    conversation.attached = [...(conversation.attached ?? []), ...images];
+    showProblem();
+    save();
+    paint();
+  } catch (problem) {
+    showProblem(problem);
+  }
+});
 // Stop takes the place of Send, and so gets the second half of a double click.
 find("#stop").onclick = ({ detail }) => (detail < 2 ? stop() : input.focus());
 find("#retry").onclick = () => retry?.();

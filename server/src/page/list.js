@@ -32,7 +32,10 @@ export function showList(open, handlers) {
 
 /** The messages as a chat completion takes them. @type {(conversation: Conversation) => object[]} */
 export function messagesOf({ settings: { system }, messages }) {
-  const turns = messages.map(({ role, content }) => ({ role, content }));
+  const turns = messages.map(({ role, content: text, images = [] }) => {
+    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+    return { role, content: parts.length ? [...parts, { type: "text", text }] : text };
+  });
   return system.trim() ? [{ role: "system", content: system }, ...turns] : turns;
 }
 

@@ -16,12 +16,13 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/chat.css", "text/css; charset=utf-8", include_str!("chat.css")),
     ("/api.js", SCRIPT, include_str!("api.js")),
     ("/chat.js", SCRIPT, include_str!("chat.js")),
     ("/dom.js", SCRIPT, include_str!("dom.js")),
+    ("/images.js", SCRIPT, include_str!("images.js")),
     ("/list.js", SCRIPT, include_str!("list.js")),
     ("/markdown.js", SCRIPT, include_str!("markdown.js")),
     ("/settings.js", SCRIPT, include_str!("settings.js")),

@@ -15,10 +15,13 @@ const numbers = [...dialog.querySelectorAll("input")];
 let models = [];
 /** The picked model's context, once it has been loaded. */
 let context = 0;
+let hasVision = false;
 
 find("#open-settings").onclick = () => dialog.showModal();
 
 export const pickedModel = () => picker.value;
+
+export const canSee = () => hasVision;
 
 export const isLoaded = () => models.some(({ id, status }) => id === picker.value && status.value === "loaded");
 
@@ -49,6 +52,7 @@ export async function connect(settings) {
   const props = await (await call(`props?model=${encodeURIComponent(picker.value)}`)).json();
   const { n_ctx, params } = props.default_generation_settings;
   context = n_ctx ?? 0;
+  hasVision = props.modalities.vision;
   find("#device").textContent = props.device ? `The model runs on ${props.device}.` : "";
   for (const input of numbers) {
     const value = params[input.name];

@@ -4,6 +4,7 @@
  * @typedef {object} Message
  * @property {"user" | "assistant"} role
  * @property {string} content
+ * @property {string[]} [images] Data URLs, which come before the text.
  * @property {string} [thought]
  * @property {string} [ending] Why an answer is incomplete.
  * @property {number} [tokens] Those of an answer.
@@ -19,6 +20,7 @@
  * @property {number} changed
  * @property {string} title Empty until it is renamed.
  * @property {string} draft
+ * @property {string[]} [attached] The images of the draft.
  * @property {Settings} settings
  * @property {Message[]} messages
  */

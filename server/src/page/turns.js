@@ -1,6 +1,7 @@
 // The messages of the open conversation.
 
 import { actionOf, copy, find, findAs, instantiate, setText } from "./dom.js";
+import { showImages } from "./images.js";
 import { showMarkdown } from "./markdown.js";
 
 /** @import { Message } from "./store.js" */
@@ -49,8 +50,9 @@ export function showTurns(messages, isWriting, handlers) {
 }
 
 /** @type {(article: HTMLElement, message: Message, isWriting: boolean, send: (text: string) => void) => void} */
-function showQuestion(article, { content }, isWriting, send) {
+function showQuestion(article, { content, images = [] }, isWriting, send) {
   const [form, box] = [findAs("form", HTMLFormElement, article), findAs("textarea", HTMLTextAreaElement, article)];
+  showImages(find(".images", article), images);
   setText(find(".text", article), content);
   find("[data-action=edit]", article).hidden = isWriting;
   box.onkeydown = (event) => {

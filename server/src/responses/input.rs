@@ -8,7 +8,7 @@ use whipcrack_engine::{Call, Message};
 
 use super::tools::{CUSTOM_INPUT, qualified};
 use crate::body::fields_at;
-use crate::content::{Text, ToolOutput};
+use crate::content::{Content, Text, ToolOutput};
 use crate::conversation;
 use crate::error::ApiError;
 use crate::model::Model;
@@ -25,7 +25,7 @@ pub(super) enum Input {
 enum Item {
     Message {
         role: Role,
-        content: Text,
+        content: Content,
     },
     Reasoning {
         content: Option<Text>,
@@ -119,10 +119,12 @@ fn append(
 ) -> Result<(), ApiError> {
     let mut turn = Message::assistant("");
     match fields_at(path, item)? {
-        Item::Message { role: Role::System, content } => turn = Message::system(content.0),
-        Item::Message { role: Role::Assistant, content } => turn.content = content.0,
+        Item::Message { role: Role::System, content } => turn = content.into_message("system"),
+        Item::Message { role: Role::Assistant, content } => {
+            turn = content.into_message("assistant")
+        }
         Item::Message { role: Role::User, content } => {
-            messages.push(Message::user(content.0));
+            messages.push(content.into_message("user"));
             return Ok(());
         }
         Item::Reasoning { content, summary } => {
@@ -140,7 +142,7 @@ fn append(
             turn.calls.push(Call { id: call_id, name, arguments: arguments.to_string() });
         }
         Item::FunctionCallOutput { call_id, output } => {
-            messages.push(conversation::result(call_id, output.0));
+            messages.push(output.into_message(model, Some(call_id)));
             return Ok(());
         }
         Item::AdditionalTools => return Ok(()),

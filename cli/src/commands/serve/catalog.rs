@@ -9,8 +9,8 @@ use whipcrack_server::Settings;
 use whipcrack_server::hosting::{Catalog, Engine, Fault, Options, Sole};
 
 use super::Serve;
-use crate::embedding;
 use crate::sampling::Usually;
+use crate::{embedding, vision};
 
 pub struct Models {
     flags: Serve,
@@ -68,6 +68,18 @@ impl Models {
             if self.sole.is_some() { model.is_encoder() } else { model.is_for_embeddings() };
         options.embeds = flags.embeddings || flags.reranking || by_file;
         options.embedding_norm = Some(flags.embedding.embd_normalize);
+        // The projectors at the top of a folder of models could be any one's.
+        let is_apart = self.sole.is_none() && path.parent() != flags.models_dir.as_deref();
+        let find = || {
+            if is_apart {
+                Ok(hub::projector_beside(path))
+            } else {
+                vision::fetch(&flags.setup.source)
+            }
+        };
+        if !options.embeds {
+            options.projector = flags.vision.open(&model, find)?;
+        }
         options.model_path = Some(path.into());
         options.trained_context = Some(model.trained_context());
         // Only the model's own template fails with these types. Completions can do without it.
@@ -112,6 +124,7 @@ impl Models {
             eprintln!("embedding texts of up to {} tokens", embedder.blueprint().context());
             return Ok(Engine::Embedder(embedder.into()));
         }
+        let model = vision::with(model, served.projector.clone())?;
         let mut options = setup.options(&model);
         (options.sequences, options.all_logits) = (*parallel, *all_logits);
         options.host_cache = usize::try_from(*cache_ram).map_or(usize::MAX, |mib| mib << 20);

@@ -19,6 +19,7 @@ use crate::embedding::EmbeddingFlags;
 use crate::log;
 use crate::sampling::SamplingFlags;
 use crate::speculation::Speculation;
+use crate::vision::VisionFlags;
 
 const IDLE_SECONDS: i32 = 900;
 /// File descriptors that connections leave to models and drivers.
@@ -105,6 +106,8 @@ pub struct Serve {
     speculation: Speculation,
     #[command(flatten)]
     embedding: EmbeddingFlags,
+    #[command(flatten)]
+    vision: VisionFlags,
 }
 
 impl Serve {
