@@ -460,7 +460,10 @@ fn values_that_a_format_cannot_hold_are_refused() {
 #[test]
 fn bad_checkpoints_are_explained() {
     let config = |key: &str, value| changed(|c| c.config[key] = value);
-    assert_says(config("architectures", json!(["T5EncoderModel"])), "T5EncoderModel, only LlamaForCausalLM");
+    assert_says(
+        config("architectures", json!(["T5EncoderModel"])),
+        "T5EncoderModel, only LlamaForCausalLM",
+    );
     assert_says(config("quantization_config", json!({})), "already quantized");
     assert_says(config("hidden_act", json!("gelu")), r#"activation "gelu""#);
     assert_says(config("num_attention_heads", json!(0)), "config.json: invalid value");
