@@ -9,9 +9,9 @@ use whipcrack_engine::{Error, TextError};
 
 const MAX_REASON_BYTES: usize = 160;
 
-pub(crate) struct Json(pub Value);
+pub(crate) struct Json<T = Value>(pub T);
 
-impl IntoResponse for Json {
+impl<T: Display> IntoResponse for Json<T> {
     fn into_response(self) -> Response {
         ([(header::CONTENT_TYPE, "application/json")], self.0.to_string()).into_response()
     }

@@ -2,6 +2,7 @@
 //! it, as a client that hangs up does, cancels the work.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,13 +22,14 @@ use crate::lines::LineLimits;
 use crate::log::Line;
 use crate::model::Model;
 use crate::output::{self, Output};
+use crate::raw::Raw;
 use crate::residents::Lease;
 use crate::server::{Permit, Server};
 use crate::worker::{Client, Notice, Place};
 
 /// A request is cancelled once its client is behind by so many tokens, beside any that are echoed.
 const MAX_UNREAD: usize = 1 << 15;
-/// The most log-probabilities in a response that is not a stream. Each takes most of a kilobyte.
+/// The most log-probabilities in a response that is not a stream. Each takes a few hundred bytes.
 const MAX_LISTED: usize = 1 << 19;
 /// The longest silence in a stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -43,7 +45,7 @@ pub(crate) trait Encoder: Send {
     }
 
     /// The response that is not a stream, from an output for each choice.
-    fn whole(&mut self, outputs: Vec<Output>) -> Value;
+    fn whole(&mut self, outputs: Vec<Output>) -> Raw;
 
     /// What a stream has at once, even if its request must wait.
     fn opening(&mut self) -> Vec<sse::Event> {
@@ -77,7 +79,7 @@ pub(crate) struct Step {
 }
 
 /// An event that has no name.
-pub(crate) fn data(json: &Value) -> sse::Event {
+pub(crate) fn data(json: &impl Display) -> sse::Event {
     sse::Event::default().data(json.to_string())
 }
 

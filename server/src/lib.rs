@@ -31,6 +31,7 @@ mod output;
 mod page;
 mod parameters;
 mod prompts;
+mod raw;
 mod residents;
 mod responses;
 mod routes;

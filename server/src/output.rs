@@ -109,19 +109,19 @@ impl Output {
     }
 
     /// The generated tokens that have log-probabilities, as chat completions list them.
-    pub fn log_probabilities(&self, tokenizer: &Tokenizer) -> Vec<Value> {
-        let entry = |&(id, logprob): &(u32, f32)| {
+    pub fn log_probabilities(&self, tokenizer: &Tokenizer) -> impl Iterator<Item = Value> {
+        let entry = move |&(id, logprob): &(u32, f32)| {
             let bytes = tokenizer.piece(id);
             let token = String::from_utf8_lossy(&bytes);
             json!({"id": id, "token": token, "bytes": bytes, "logprob": logprob})
         };
-        let listed = |token: &Token| {
+        let listed = move |token: &Token| {
             let values = token.log_probabilities.as_ref()?;
             let mut chosen = entry(&(token.id, values.chosen));
             chosen["top_logprobs"] = values.likeliest.iter().map(entry).collect();
             Some(chosen)
         };
-        self.tokens.iter().filter_map(listed).collect()
+        self.tokens.iter().filter_map(listed)
     }
 }
 

@@ -10,6 +10,7 @@ use crate::exchange::{Encoder, Step, named};
 use crate::ids::new_id;
 use crate::model::Model;
 use crate::output::{Block, Change, Output};
+use crate::raw::{Raw, raw};
 
 /// Clients drop thinking that has no signature. None is checked when it comes back.
 const SIGNATURE: &str = "unsigned";
@@ -75,8 +76,8 @@ impl Reply {
 }
 
 impl Encoder for Reply {
-    fn whole(&mut self, outputs: Vec<Output>) -> Value {
-        self.message(&outputs[0])
+    fn whole(&mut self, outputs: Vec<Output>) -> Raw {
+        raw(&self.message(&outputs[0]))
     }
 
     fn events(&mut self, step: Step) -> Vec<sse::Event> {

@@ -11,9 +11,11 @@ use crate::error::ApiError;
 use crate::exchange::{Encoder, Step, data};
 use crate::model::Model;
 use crate::output::{Output, timings};
+use crate::raw::{Raw, raw, with};
 
 /// Each may copy a field as long as the prompt.
 const MAX_RESPONSE_FIELDS: usize = 64;
+const PROBABILITIES: &str = "completion_probabilities";
 
 #[derive(Deserialize)]
 struct Body {
@@ -68,21 +70,28 @@ impl Replies {
             "tokens_predicted": usage.generated,
             "tokens_evaluated": usage.prompt,
         });
-        let mut listed = output.log_probabilities(self.tokenizer);
-        if self.body.post_sampling_probs == Some(true) {
-            listed.iter_mut().for_each(exponentiate);
-        }
-        if !listed.is_empty() {
-            chunk["completion_probabilities"] = listed.into();
-        }
         if self.body.timings_per_token == Some(true) {
             chunk["timings"] = timings(usage);
         }
         chunk
     }
 
+    /// An object with its output's probabilities, if there are any.
+    fn with_probabilities(&self, object: &Value, output: &Output) -> Raw {
+        let listed = output.log_probabilities(self.tokenizer).map(|mut token| {
+            if self.body.post_sampling_probs == Some(true) {
+                exponentiate(&mut token);
+            }
+            raw(&token)
+        });
+        match &Vec::from_iter(listed)[..] {
+            [] => raw(object),
+            listed => with(object, PROBABILITIES, &listed),
+        }
+    }
+
     /// Makes a chunk a choice's last object.
-    fn finish(&mut self, index: usize, mut last: Value, output: &Output) -> Value {
+    fn finish(&mut self, index: usize, mut last: Value, output: &Output) -> Raw {
         let (stop_type, word) = match &output.reason {
             Some(StopReason::End) => ("eos", ""),
             Some(StopReason::Stop(word)) => ("word", word.as_str()),
@@ -100,19 +109,23 @@ impl Replies {
             fields.as_object().into_iter().flatten().for_each(|(key, it)| last[key] = it.clone());
         }
         match self.body.response_fields.as_deref() {
-            None | Some([]) => last,
+            None | Some([]) => self.with_probabilities(&last, output),
             Some(paths) => {
                 let field = |path: &String| {
                     Some((path.clone(), last.pointer(&format!("/{path}"))?.clone()))
                 };
-                Value::Object(paths.iter().filter_map(field).collect())
+                let kept = Value::Object(paths.iter().filter_map(field).collect());
+                match paths.iter().any(|path| path == PROBABILITIES) {
+                    true => self.with_probabilities(&kept, output),
+                    false => raw(&kept),
+                }
             }
         }
     }
 }
 
 impl Encoder for Replies {
-    fn whole(&mut self, outputs: Vec<Output>) -> Value {
+    fn whole(&mut self, outputs: Vec<Output>) -> Raw {
         let mut replies = Vec::new();
         for (index, output) in outputs.iter().enumerate() {
             let mut reply = self.chunk(index, output, &output.usage);
@@ -121,7 +134,7 @@ impl Encoder for Replies {
             }
             replies.push(self.finish(index, reply, output));
         }
-        if replies.len() == 1 { replies.swap_remove(0) } else { replies.into() }
+        if replies.len() == 1 { replies.swap_remove(0) } else { raw(&replies) }
     }
 
     fn progress(&mut self, choice: usize, progress: Value) -> Option<sse::Event> {
@@ -136,7 +149,8 @@ impl Encoder for Replies {
         let (mut output, mut events) = (Output::default(), Vec::new());
         output.extend(deltas);
         if !output.tokens.is_empty() {
-            events.push(data(&self.chunk(choice, &output, &usage)));
+            let chunk = self.chunk(choice, &output, &usage);
+            events.push(data(&self.with_probabilities(&chunk, &output)));
             (output.tokens, output.blocks) = Default::default();
         }
         if output.reason.is_some() {

@@ -1,7 +1,7 @@
 //! The response around the choices of either kind of completion, whole or in chunks.
 
 use axum::response::sse;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use whipcrack_engine::completion::{StopReason, Usage};
 
@@ -11,6 +11,7 @@ use crate::exchange::{Encoder, Step, data};
 use crate::ids::{new_id, now};
 use crate::model::Model;
 use crate::output::{Output, timings, total};
+use crate::raw::{Raw, with};
 
 /// How one kind of completion writes a choice.
 pub(super) trait Writer: Clone + Send {
@@ -30,6 +31,9 @@ pub(super) trait Writer: Clone + Send {
 
     /// The choice's own fields: all of them, or those of its next chunk.
     fn write(&mut self, output: &Output, streams: bool) -> Value;
+
+    /// Its `logprobs`, of the same output.
+    fn logprobs(&mut self, output: &Output) -> Option<Raw>;
 }
 
 #[derive(Deserialize)]
@@ -81,42 +85,36 @@ impl<W: Writer> Choices<W> {
         })
     }
 
-    fn body(&self, choices: Vec<Value>) -> Value {
-        let mut body = self.head.clone();
-        body["choices"] = choices.into();
-        body
-    }
-
     fn usage(&self) -> Usage {
         total(self.choices.iter().map(|&(.., usage)| usage), self.copies)
     }
 }
 
 impl<W: Writer> Encoder for Choices<W> {
-    fn whole(&mut self, outputs: Vec<Output>) -> Value {
+    fn whole(&mut self, outputs: Vec<Output>) -> Raw {
         let mut choices = Vec::new();
         for ((writer, _, usage), output) in self.choices.iter_mut().zip(outputs) {
             *usage = output.usage;
             choices.push(write(writer, choices.len(), &output, false));
         }
-        let (mut body, usage) = (self.body(choices), self.usage());
+        let (mut body, usage) = (self.head.clone(), self.usage());
         (body["usage"], body["timings"]) = (counts(&usage), timings(&usage));
-        body
+        with(&body, "choices", &choices)
     }
 
     fn opening(&mut self) -> Vec<sse::Event> {
         let open = |(index, (writer, ..)): (usize, &(W, _, _))| {
             let choice = json!({"delta": writer.opening()?, "index": index, "finish_reason": null});
-            Some(data(&self.body(vec![choice])))
+            Some(event(&self.head, &[choice]))
         };
         self.choices.iter().enumerate().filter_map(open).collect()
     }
 
     fn progress(&mut self, choice: usize, progress: Value) -> Option<sse::Event> {
         let empty = write(&mut self.choices[choice].0, choice, &Output::default(), true);
-        let mut chunk = self.body(vec![empty]);
+        let mut chunk = self.head.clone();
         chunk["prompt_progress"] = progress;
-        Some(data(&chunk))
+        Some(event(&chunk, &[empty]))
     }
 
     fn events(&mut self, step: Step) -> Vec<sse::Event> {
@@ -128,26 +126,30 @@ impl<W: Writer> Encoder for Choices<W> {
         if unsent.blocks.is_empty() && unsent.reason.is_none() && !is_scored {
             return Vec::new();
         }
-        let choice = write(writer, step.choice, &unsent.take(), true);
-        let mut chunk = self.body(vec![choice]);
+        let mut choices = vec![write(writer, step.choice, &unsent.take(), true)];
+        let mut chunk = self.head.clone();
         if self.times_each_chunk {
             chunk["timings"] = timings(&self.usage());
         }
         if !step.is_last {
-            return vec![data(&chunk)];
+            return vec![event(&chunk, &choices)];
         }
         let (mut events, usage) = (Vec::new(), self.usage());
         if self.ends_with_usage {
-            events.push(data(&chunk));
-            (chunk["choices"], chunk["usage"]) = (json!([]), counts(&usage));
+            events.push(event(&chunk, &choices));
+            (choices, chunk["usage"]) = (Vec::new(), counts(&usage));
         }
         chunk["timings"] = timings(&usage);
-        events.extend([data(&chunk), sse::Event::default().data("[DONE]")]);
+        events.extend([event(&chunk, &choices), sse::Event::default().data("[DONE]")]);
         events
     }
 }
 
-fn write(writer: &mut impl Writer, index: usize, output: &Output, streams: bool) -> Value {
+fn event(chunk: &Value, choices: &[impl Serialize]) -> sse::Event {
+    data(&with(chunk, "choices", &choices))
+}
+
+fn write(writer: &mut impl Writer, index: usize, output: &Output, streams: bool) -> Raw {
     let mut choice = writer.write(output, streams);
     let finish_reason = output.reason.as_ref().map(|reason| match reason {
         StopReason::ToolCalls => writer.reason_for_calls(),
@@ -155,7 +157,7 @@ fn write(writer: &mut impl Writer, index: usize, output: &Output, streams: bool)
         _ => "length",
     });
     (choice["index"], choice["finish_reason"]) = (index.into(), finish_reason.into());
-    choice
+    with(&choice, "logprobs", &writer.logprobs(output))
 }
 
 fn counts(usage: &Usage) -> Value {

@@ -10,9 +10,10 @@ use crate::body::fields;
 use crate::error::ApiError;
 use crate::job::{self, Job};
 use crate::model::Model;
-use crate::output::{Output, Token};
+use crate::output::Output;
 use crate::parameters;
 use crate::prompts::Prompts;
+use crate::raw::{Raw, raw, with};
 
 #[derive(Deserialize)]
 struct Body {
@@ -73,15 +74,14 @@ impl Writer for Text {
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn write(&mut self, output: &Output, _streams: bool) -> Value {
-        let text = std::mem::take(&mut self.echo) + &output.text();
-        let has_tokens = !(output.echo.is_empty() && output.tokens.is_empty());
-        json!({"text": text, "logprobs": (self.scores && has_tokens).then(|| self.logprobs(output))})
+        json!({"text": std::mem::take(&mut self.echo) + &output.text()})
     }
-}
 
-impl Text {
     /// The first token of a prompt has `null` for its own and for the likeliest.
-    fn logprobs(&mut self, Output { echo, tokens, .. }: &Output) -> Value {
+    fn logprobs(&mut self, Output { echo, tokens, .. }: &Output) -> Option<Raw> {
+        if !self.scores || echo.is_empty() && tokens.is_empty() {
+            return None;
+        }
         let text_of = |token: u32| self.tokenizer.decode(&[token]);
         let mut offsets = Vec::new();
         for token in echo {
@@ -92,21 +92,17 @@ impl Text {
             self.echo_offset += if Some(token.id) == self.tokenizer.bos() { 0 } else { characters };
         }
         offsets.extend(tokens.iter().map(|token| self.start + token.offset));
-        let column = |cell: &dyn Fn(&Token) -> Value| -> Value {
-            echo.iter().chain(tokens).map(cell).collect()
-        };
-        let scores = |cell: &dyn Fn(&LogProbabilities) -> Value| {
-            column(&|token| token.log_probabilities.as_ref().map(cell).into())
-        };
+        let all = || echo.iter().chain(tokens);
+        let scores = || all().map(|token| token.log_probabilities.as_ref());
         // Partial UTF-8 tokens all decode to U+FFFD. The likeliest goes last, to keep the key.
         let likeliest = |values: &LogProbabilities| {
-            values.likeliest.iter().rev().map(|&(token, it)| (text_of(token), it)).collect()
+            raw(&Value::from_iter(values.likeliest.iter().rev().map(|&(id, it)| (text_of(id), it))))
         };
-        json!({
-            "tokens": column(&|token| text_of(token.id).into()),
-            "token_logprobs": scores(&|values| values.chosen.into()),
-            "top_logprobs": scores(&likeliest),
+        let columns = json!({
+            "tokens": Vec::from_iter(all().map(|token| text_of(token.id))),
+            "token_logprobs": Vec::from_iter(scores().map(|values| values.map(|it| it.chosen))),
             "text_offset": offsets,
-        })
+        });
+        Some(with(&columns, "top_logprobs", &Vec::from_iter(scores().map(|it| it.map(likeliest)))))
     }
 }

@@ -5,6 +5,7 @@ use whipcrack_engine::{Call, Tokenizer};
 
 use super::choices::Writer;
 use crate::output::{Block, Output};
+use crate::raw::{Raw, raw, with};
 use crate::settings::ReasoningFormat;
 
 #[derive(Clone)]
@@ -94,8 +95,11 @@ impl Writer for MessageWriter {
             Some(_) => message["tool_calls"] = calls.into(),
             None => {}
         }
-        let tokens = output.log_probabilities(self.tokenizer);
-        let logprobs = (!tokens.is_empty()).then(|| json!({"content": tokens}));
-        json!({if streams { "delta" } else { "message" }: message, "logprobs": logprobs})
+        json!({if streams { "delta" } else { "message" }: message})
+    }
+
+    fn logprobs(&mut self, output: &Output) -> Option<Raw> {
+        let tokens = Vec::from_iter(output.log_probabilities(self.tokenizer).map(|it| raw(&it)));
+        (!tokens.is_empty()).then(|| with(&json!({}), "content", &tokens))
     }
 }

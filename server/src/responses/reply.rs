@@ -10,6 +10,7 @@ use crate::error::ApiError;
 use crate::exchange::{Encoder, Step, named};
 use crate::ids::now;
 use crate::output::{Block, Change, Output, timings};
+use crate::raw::{Raw, raw};
 
 pub(super) struct Reply {
     store: &'static Store,
@@ -193,9 +194,9 @@ impl Encoder for Reply {
         true
     }
 
-    fn whole(&mut self, mut outputs: Vec<Output>) -> Value {
+    fn whole(&mut self, mut outputs: Vec<Output>) -> Raw {
         self.output = outputs.swap_remove(0);
-        self.finish()
+        raw(&self.finish())
     }
 
     fn opening(&mut self) -> Vec<sse::Event> {
