@@ -191,6 +191,9 @@ impl Runner {
             for (id, buffer) in (0..).map(BufferId).zip(&plan.buffers) {
                 if let Some(region) = regions.get(&buffer.allocation()).cloned() {
                     let (element, rows, width) = (buffer.element, buffer.rows, buffer.width);
+                    if let Home::Tiles(_, packing) = &buffer.home {
+                        weights.insert(id, Arc::new(Weights::computed(packing, region.clone())));
+                    }
                     views.insert(id, View { region, element, rows, width });
                 } else {
                     weights.insert(id, packed[&buffer.allocation()].clone());

@@ -26,7 +26,11 @@ pub struct Region(MmapRaw);
 
 impl Region {
     pub fn new(bytes: usize) -> Result<Arc<Self>, Error> {
-        Ok(Arc::new(Self(allocate(bytes)?.into())))
+        allocate(bytes).map(Self::of)
+    }
+
+    pub fn of(pages: MmapMut) -> Arc<Self> {
+        Arc::new(Self(pages.into()))
     }
 
     #[inline(always)]

@@ -85,8 +85,8 @@ impl Program {
                 // A matmul may read its weights before it waits. One that reads a cache of experts
                 // must first learn its expert, and so does not.
                 let step = &plan.steps[launch.step];
-                let is_staged = |id: &BufferId| matches!(plan[*id].home, Home::Staged(..));
-                let overlaps = overlaps && !step.kernel.operands().iter().any(is_staged);
+                let is_fresh = |id: &BufferId| matches!(plan[*id].home, Home::Staged(..) | Home::Tiles(..));
+                let overlaps = overlaps && !step.kernel.operands().iter().any(is_fresh);
                 Ok(Call { step: launch.step, function, grid: launch.grid, overlaps, arguments })
             });
             calls.push(steps.collect::<Result<_, Error>>()?);

@@ -97,7 +97,9 @@ pub(crate) fn initialize(
     other.commands.record_again(|record| {
         for (buffer, home) in &*buffers {
             match home {
-                Home::Scratch(_) | Home::Staged(..) => record.fill(buffer, u32::MAX),
+                Home::Scratch(_) | Home::Tiles(..) | Home::Staged(..) => {
+                    record.fill(buffer, u32::MAX)
+                }
                 Home::State(_) => record.fill(buffer, 0),
                 Home::Constant(_) | Home::Packed(..) | Home::Pinned(..) => {}
             }

@@ -1164,6 +1164,44 @@ whip_status whip_op_gated_delta_rule(const whip_tensor *query,
                                      float eps,
                                      whip_tensor **result);
 
+// `matmul` in tiles, for large matrices. A GPU rounds both to f16, clamped at 65,504, and
+// multiplies on its tensor cores; sums are f32. `b` may hold up to 2,048 matrices.
+whip_status whip_op_matmul_f16(const whip_tensor *a, const whip_tensor *b, whip_tensor **result);
+
+// Convolves `[images, channels, height, width]` with a weight of
+// `[outputs, channels / groups, height, width]`, as `matmul_f16` multiplies. The padding is
+// zeros. It, the stride and the dilation are one number, or one for each axis.
+whip_status whip_op_conv2d(const whip_tensor *x,
+                           const whip_tensor *weight,
+                           const whip_tensor *optional_bias,
+                           const int64_t *stride, size_t count,
+                           const int64_t *padding, size_t count,
+                           const int64_t *dilation, size_t count,
+                           int64_t groups,
+                           whip_tensor **result);
+
+// `[images, channels, ..]` with a mean of zero and a variance of one in each image's groups of
+// channels, times a weight and plus a bias for each channel.
+whip_status whip_op_group_norm(const whip_tensor *x,
+                               int64_t num_groups,
+                               const whip_tensor *optional_weight,
+                               const whip_tensor *optional_bias,
+                               float eps,
+                               whip_tensor **result);
+
+// Attention that never stores its scores, with keys and values in f16. The query is
+// `[rows, heads, size]`, and the keys and values `[entries, kv_heads, size]`, for heads of up to
+// 576. With `lengths`, both are sequences of those lengths end to end, and a row sees only its
+// own. If `is_causal`, the last row sees the last entry, and each before it one fewer. A scale of
+// zero stands for `1 / sqrt(size)`.
+whip_status whip_op_flash_attention(const whip_tensor *query,
+                                    const whip_tensor *key,
+                                    const whip_tensor *value,
+                                    const int64_t *lengths, size_t count,
+                                    uint8_t is_causal,
+                                    float scale,
+                                    whip_tensor **result);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

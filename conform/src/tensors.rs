@@ -15,15 +15,19 @@ type Pairs = Result<Vec<[Tensor; 2]>, Error>;
 pub(super) fn cases() -> Vec<Case> {
     let examples = |operator: &'static Operator| {
         let pairs = move || operator.examples.iter().map(|it| operator.try_out(it)).collect();
-        // A scan on tensor cores passes through f16.
-        let limit = if operator.name == "gated_delta_rule" { F16_ERROR } else { F32_ERROR };
-        case(operator.name, limit, pairs)
+        // On tensor cores these pass through f16.
+        let is_narrowed = matches!(operator.name, "gated_delta_rule" | "flash_attention");
+        case(operator.name, if is_narrowed { F16_ERROR } else { F32_ERROR }, pairs)
     };
     let others = [
         case("packed weights", INT8_ERROR, packed),
         case("beyond a grid", 0.0, beyond_a_grid),
         case("packed experts", INT8_ERROR, packed_experts).lengthy(),
         case("top-k of any size", 0.0, top_k_of_any_size).lengthy(),
+        case("tiled matmuls", F16_ERROR, tiled_matmuls).lengthy(),
+        case("convolutions", F16_ERROR, convolutions).lengthy(),
+        case("norms of large groups", F32_ERROR, large_groups).lengthy(),
+        case("attention over ranges", F16_ERROR, ranges).lengthy(),
     ];
     OPERATORS.iter().map(examples).map(Case::lengthy).chain(others).collect()
 }
@@ -141,4 +145,64 @@ fn beyond_a_grid() -> Pairs {
             numbers(&[1, LEN], |n| 4 * n + 1)?,
         ],
     ])
+}
+
+fn random(shape: &[i64], rng: &mut fastrand::Rng) -> Result<Tensor, Error> {
+    Tensor::new(shape, &noise(rng, shape.iter().product::<i64>() as usize, 1.0))
+}
+
+/// Sizes that fill no tile, and batches that broadcast, against the untiled matmul.
+fn tiled_matmuls() -> Pairs {
+    let rng = &mut fastrand::Rng::with_seed(4);
+    let pair = |[a, b]: [&[i64]; 2]| {
+        let (a, b) = (random(a, rng)?, random(b, rng)?);
+        Ok([tensor::matmul_f16(&a, &b)?, tensor::matmul(a, b)?])
+    };
+    let shapes: [[&[i64]; 2]; 2] = [[&[2, 67, 100], &[100, 141]], [&[2, 1, 35, 64], &[3, 64, 13]]];
+    shapes.into_iter().map(pair).collect()
+}
+
+/// Two images in two groups, with every setting different along the two axes, against the sums.
+fn convolutions() -> Pairs {
+    let rng = &mut fastrand::Rng::with_seed(5);
+    let (x, weight) = (noise(rng, 2 * 10 * 9 * 11, 1.0), noise(rng, 6 * 5 * 3 * 4, 1.0));
+    let output = |n: usize| {
+        let (image, filter, row, col) = (n / (6 * 5 * 9), n / (5 * 9) % 6, n / 9 % 5, n % 9);
+        let term = |tap: usize| {
+            let plane = image * 10 + filter / 3 * 5 + tap / 12;
+            let y = (2 * row + tap / 4 % 3).checked_sub(1).filter(|&y| y < 9)?;
+            let across = (col + 2 * (tap % 4)).checked_sub(2).filter(|&across| across < 11)?;
+            Some(x[(plane * 9 + y) * 11 + across] * weight[filter * 60 + tap])
+        };
+        (0..60).filter_map(term).sum::<f32>()
+    };
+    let expected = Tensor::new(&[2, 6, 5, 9], &Vec::from_iter((0..2 * 6 * 5 * 9).map(output)))?;
+    let (x, weight) = (Tensor::new(&[2, 10, 9, 11], &x)?, Tensor::new(&[6, 5, 3, 4], &weight)?);
+    Ok(vec![[tensor::conv2d(x, weight, None, &[2, 1], &[1, 2], &[1, 2], 2)?, expected]])
+}
+
+fn large_groups() -> Pairs {
+    let x = tensor::add(random(&[2, 6, 7, 45], &mut fastrand::Rng::with_seed(6))?, 3.0)?;
+    let each = tensor::layer_norm(tensor::reshape(&x, &[2, 3, -1])?, None, None, 1e-5)?;
+    Ok(vec![[tensor::group_norm(&x, 3, None, None, 1e-5)?, tensor::reshape(each, x.shape())?]])
+}
+
+/// Sequences that start inside a page, against attention that is written out for each.
+fn ranges() -> Pairs {
+    let (rng, mut pairs) = (&mut fastrand::Rng::with_seed(7), Vec::new());
+    let [query, key, value] = [2, 1, 1].map(|heads| random(&[150, heads, 24], rng));
+    let all = [query?, key?, value?];
+    for is_causal in [false, true] {
+        let alone = |[start, end]: [i64; 2]| {
+            let own = |x: &Tensor| tensor::transpose(tensor::slice(x, 0, start, end)?, 0, 1);
+            let [query, key, value] = all.each_ref().map(own);
+            tensor::scaled_dot_product_attention(query?, key?, value?, None, is_causal, 0.0)
+        };
+        let ([query, key, value], each) = (&all, [alone([0, 71])?, alone([71, 150])?]);
+        pairs.push([
+            tensor::flash_attention(query, key, value, &[71, 79], is_causal, 0.0)?,
+            tensor::transpose(tensor::cat(&each, 1)?, 0, 1)?,
+        ]);
+    }
+    Ok(pairs)
 }

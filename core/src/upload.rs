@@ -30,7 +30,11 @@ impl Home {
                     upload(packing.size_of(start), packing.size_of(rows.len()), &fill)?;
                 }
             }
-            Self::Scratch(_) | Self::State(_) | Self::Pinned(..) | Self::Staged(..) => {}
+            Self::Scratch(_)
+            | Self::Tiles(..)
+            | Self::State(_)
+            | Self::Pinned(..)
+            | Self::Staged(..) => {}
         }
         Ok(())
     }

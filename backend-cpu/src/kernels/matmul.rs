@@ -8,10 +8,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
+use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Counts, Element};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan;
 
+use super::rows::RowLoop;
 use super::{Context, Kernel, Workspace, accumulators};
 use crate::memory::View;
 use crate::pool::Pool;
@@ -161,5 +163,33 @@ impl Strip {
         let lanes: Vec<u16> = rows.iter().map(lane).collect();
         let in_order = lanes.iter().copied().eq(0..lanes.len() as u16);
         Self { segment, cols, tiles: tiles.to_vec(), lanes: (!in_order).then_some(lanes) }
+    }
+}
+
+/// A row loop that computes a matmul's weights.
+pub struct Tiling<S> {
+    simd: S,
+    stores: RowLoop<S>,
+    weights: Arc<Weights>,
+    tiles: usize,
+}
+
+impl<S: Simd> Tiling<S> {
+    pub fn new(context: &Context<S>, rows: &plan::RowLoop, weights: BufferId) -> Self {
+        Self {
+            simd: context.simd,
+            stores: RowLoop::new(context, rows),
+            weights: context.weights[&weights].clone(),
+            tiles: context.plan[weights].rows.factor() / LANES,
+        }
+    }
+}
+
+impl<S: Simd> Kernel for Tiling<S> {
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
+        self.stores.run(pool, counts, rows);
+        pool.run(self.tiles, |work, tile| {
+            self.weights.interleave(self.simd, &mut work.skeleton, tile)
+        });
     }
 }

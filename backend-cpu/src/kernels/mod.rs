@@ -55,7 +55,12 @@ impl<S: Simd> Context<'_, S> {
     pub fn compile(&self, step: &Step) -> Result<Box<dyn Kernel>, Error> {
         let foreign = || Error::Compile("the step was planned for another backend".into());
         Ok(match &step.kernel {
-            plan::Kernel::Rows(rows) => Box::new(rows::RowLoop::new(self, rows)),
+            plan::Kernel::Rows(rows) => {
+                match rows.stores.iter().find(|it| self.weights.contains_key(&it.buffer)) {
+                    Some(store) => Box::new(matmul::Tiling::new(self, rows, store.buffer)),
+                    None => Box::new(rows::RowLoop::new(self, rows)),
+                }
+            }
             plan::Kernel::Gather(gather) => Box::new(rows::Gather::new(self, gather)),
             plan::Kernel::DeltaRule(rule) => Box::new(delta::DeltaRule::new(self, rule)),
             plan::Kernel::ArgMax(argmax) => Box::new(selection::ArgMax::new(self, argmax)),

@@ -29,6 +29,10 @@ pub fn changes(op: &Op, value: Values) -> Vec<(usize, Vec<u32>)> {
 /// The elements of an op's result, whose dimensions are `lens`.
 pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32> {
     let constant = |id: NodeId| if let Op::Constant(t) = &graph[id].op { Some(t) } else { None };
+    let tensor = |id: NodeId| {
+        let computed = |array: Array| Tensor::from_f32("", &array.lens, array.floats());
+        constant(id).cloned().unwrap_or_else(|| computed(value(id)))
+    };
     match *op {
         _ if lens.contains(&0) => Vec::new(),
         Op::Scalar(scalar) => vec![scalar.bits()],
@@ -60,10 +64,8 @@ pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32
                 gather(&value(ids), table.lens[0], |id| table.words()[id * size..][..size].to_vec())
             }
         },
-        Op::Linear([x, weights]) => linear(&value(x), constant(weights).expect("it was checked")),
-        Op::IndexedLinear(ref op) => {
-            indexed_linear(op, constant(op.weights).expect("it was checked"), value)
-        }
+        Op::Linear([x, weights]) => linear(&value(x), &tensor(weights)),
+        Op::IndexedLinear(ref op) => indexed_linear(op, &tensor(op.weights), value),
         Op::TakeAlong([x, ids]) => {
             let (x, ids) = (value(x), value(ids));
             let rows = x.words().chunks(x.width()).zip(ids.words().chunks(ids.width()));

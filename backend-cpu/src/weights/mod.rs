@@ -9,17 +9,20 @@ mod dot;
 mod fields;
 mod layout;
 
+use std::sync::Arc;
+
 use memmap2::MmapMut;
 use whipcrack_core::formats::Levels;
 use whipcrack_core::packing::{Decoder, Packing};
 use whipcrack_core::tensor::Tensor;
 
-use crate::simd::LANES;
+use crate::memory::{Region, Scratch};
+use crate::simd::{LANES, Simd};
 use fields::Fields;
 use layout::Layout;
 
 /// A matrix in tiles; or with `()` for those, what it takes to read a GPU's.
-pub struct Weights<Tiles = MmapMut> {
+pub struct Weights<Tiles = Arc<Region>> {
     tiles: Tiles,
     layout: Layout,
     /// Gives each unit's scales, its minimums and any codes that lie in no plane, or else each float.
@@ -40,12 +43,24 @@ impl Weights {
     pub fn new(tensor: &Tensor, mut tiles: MmapMut) -> Self {
         let layout = Layout::new(Packing::new(tensor.format, tensor.width(), LANES));
         layout.fill(tensor, &mut tiles);
-        Self::with(layout, tiles)
+        Self::with(layout, Region::of(tiles))
+    }
+
+    /// Weights that a step will leave in `tiles`, for [`Self::interleave`].
+    pub fn computed(packing: &Packing, tiles: Arc<Region>) -> Self {
+        Self::with(Layout::new(packing.clone()), tiles)
+    }
+
+    /// Turns one of [`Packing`]'s tiles into ours, in place.
+    pub fn interleave(&self, simd: impl Simd, scratch: &mut Scratch, tile: usize) {
+        let size = self.layout.packing.tile_bytes;
+        self.layout.interleave(simd, self.tile(tile), scratch.take(size));
+        self.tiles.put::<u8>(tile * size, scratch.take(size));
     }
 
     fn tile(&self, tile: usize) -> &[u8] {
         let size = self.layout.packing.tile_bytes;
-        &self.tiles[tile * size..][..size]
+        self.tiles.get(tile * size, size).expect("the matrix has that tile")
     }
 }
 

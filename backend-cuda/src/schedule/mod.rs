@@ -12,7 +12,7 @@ use whipcrack_core::expr::BufferId;
 use whipcrack_core::graph::{Element, NO_PICK};
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Home, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
+    Allocation, ArgMax, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
 };
 use whipcrack_lowering::{
     BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair, intern,
@@ -214,14 +214,14 @@ impl Job<'_> {
         Slot {
             width: buffer.width,
             element: buffer.element,
-            packing: buffer.home.packed().map(|(_, packing)| packing.clone()),
+            packing: buffer.home.packing().cloned(),
             settled: self.is_settled(id),
         }
     }
 
     fn is_settled(&self, id: BufferId) -> bool {
         let buffer = &self.plan[id];
-        !matches!(buffer.home, Home::Scratch(_)) && !self.written.contains(&buffer.allocation())
+        !buffer.home.is_temporary() && !self.written.contains(&buffer.allocation())
     }
 
     fn rows(&self, rows: &RowLoop) -> (Schedule, Grid) {

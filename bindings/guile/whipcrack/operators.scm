@@ -316,3 +316,26 @@ are scaled to unit length. Values are `[rows, heads, value_size]`, and head `n` 
 `n % key_heads`. With a decay and a beta for each row and head, a head's state goes from zero
 by `S = exp(decay) S`, then `S += beta (value - S key) key^T`; the result is
 `S query / sqrt(size)`. Heads are up to 128 wide. In a model, the session holds the state.")
+
+(define-operator (matmul-f16 (a operand) (b operand)) () "op_matmul_f16"
+  "`matmul` in tiles, for large matrices. A GPU rounds both to f16, clamped at 65,504, and
+multiplies on its tensor cores; sums are f32. `b` may hold up to 2,048 matrices.")
+
+(define-operator (conv2d (x operand) (weight operand))
+  ((bias (maybe operand) #f) (stride axes '(1)) (padding axes '(0)) (dilation axes '(1)) (groups i64 1)) "op_conv2d"
+  "Convolves `[images, channels, height, width]` with a weight of
+`[outputs, channels / groups, height, width]`, as `matmul_f16` multiplies. The padding is
+zeros. It, the stride and the dilation are one number, or one for each axis.")
+
+(define-operator (group-norm (x operand) (num-groups i64))
+  ((weight (maybe operand) #f) (bias (maybe operand) #f) (eps f32 0.00001)) "op_group_norm"
+  "`[images, channels, ..]` with a mean of zero and a variance of one in each image's groups of
+channels, times a weight and plus a bias for each channel.")
+
+(define-operator (flash-attention (query operand) (key operand) (value operand))
+  ((lengths axes '()) (is-causal flag #f) (scale f32 0)) "op_flash_attention"
+  "Attention that never stores its scores, with keys and values in f16. The query is
+`[rows, heads, size]`, and the keys and values `[entries, kv_heads, size]`, for heads of up to
+576. With `lengths`, both are sequences of those lengths end to end, and a row sees only its
+own. If `is_causal`, the last row sees the last entry, and each before it one fewer. A scale of
+zero stands for `1 / sqrt(size)`.")

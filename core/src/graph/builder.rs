@@ -190,6 +190,13 @@ impl<'g> Value<'g> {
         self.builder.push(Op::Concat([self.id, other.id], axis))
     }
 
+    /// With zeros that make the last axis a multiple of `step` long.
+    pub fn padded(self, step: usize) -> Self {
+        let (shape, missing) = (self.shape(), self.width().next_multiple_of(step) - self.width());
+        let Some(last) = shape.len().checked_sub(1).filter(|_| missing > 0) else { return self };
+        self.concat(0.0.value(self.builder).expand(shape.with(last, Dim::Fixed(missing))), last)
+    }
+
     /// See [`Op::Reduce`].
     pub fn reduce(self, reduction: Reduction) -> Self {
         self.builder.push(Op::Reduce(reduction, self.id))

@@ -25,7 +25,7 @@ pub const MAX_EXPERTS: usize = 2048;
 pub struct IndexedLinear {
     /// `[rows, slots, k]`, or `[rows, k]` if a row's slots share their input.
     pub x: NodeId,
-    /// A constant of `[experts, n, k]`.
+    /// `[experts, n, k]`, as for [`Op::Linear`](super::Op::Linear).
     pub weights: NodeId,
     /// Integers of `[rows, slots]`. Ids past the last expert name that one.
     pub ids: NodeId,

@@ -143,8 +143,9 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
         }
         Op::IndexedLinear(linear) => (Type::F32, indexed_shape(g, linear)?),
         Op::Linear([x, weights]) => {
-            require(matches!(g[*weights].op, Op::Constant(_)), "the weights must be a constant")?;
-            let (&[rows, Fixed(k)], &[n, width]) = (&floats(x)?[..], &g[*weights].shape[..]) else {
+            let (&[rows, Fixed(k)], &[n @ Fixed(_), width]) =
+                (&floats(x)?[..], &floats(weights)?[..])
+            else {
                 return Err("it needs two matrices");
             };
             require(width == Fixed(k), "the widths differ")?;
@@ -225,10 +226,9 @@ fn stored(g: &Graph, state: NodeId, value: NodeId, expected: Shape) -> Checked<(
 fn indexed_shape(g: &Graph, linear: &IndexedLinear) -> Checked<Shape> {
     use Dim::Fixed;
     let (x, weights, ids) = (&g[linear.x], &g[linear.weights], &g[linear.ids]);
-    let (Op::Constant(_), &[Fixed(experts), Fixed(n), Fixed(k)]) =
-        (&weights.op, &weights.shape[..])
+    let (Type::F32, &[Fixed(experts), Fixed(n), Fixed(k)]) = (weights.ty, &weights.shape[..])
     else {
-        return Err("the weights must be a constant stack of matrices");
+        return Err("the weights must be a stack of matrices");
     };
     let (Type::U32, &[rows, Fixed(slots)]) = (ids.ty, &ids.shape[..]) else {
         return Err("ids are a matrix of integers");

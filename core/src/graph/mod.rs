@@ -78,8 +78,8 @@ pub enum Op {
     /// `[x, ids]`: for each row of `[rows, n]`, the columns that its row of `[rows, k]` names.
     /// Ids past the end name the last.
     TakeAlong([NodeId; 2]),
-    /// `[x, weights]`: `[rows, k]` times the transpose of a constant `[n, k]`. A backend may
-    /// quantize `x` to int8, or narrow it to f16, first.
+    /// `[x, weights]`: `[rows, k]` times the transpose of `[n, k]`. A backend may quantize `x` to
+    /// int8, or narrow it to f16, first. It may narrow weights that are not a constant, too.
     Linear([NodeId; 2]),
     /// The same with weights that each row chooses.
     IndexedLinear(IndexedLinear),

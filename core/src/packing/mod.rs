@@ -18,6 +18,7 @@ mod repack;
 pub use decoder::Decoder;
 
 use self::records::Records;
+use crate::expr::Expr;
 use crate::formats::Format;
 
 /// Weights in a unit, and activations that share a scale.
@@ -73,6 +74,19 @@ impl Packing {
     /// The bytes that a matrix of `rows` rows takes.
     pub fn size_of(&self, rows: usize) -> usize {
         rows.div_ceil(self.tile_rows) * self.tile_bytes
+    }
+
+    /// For a format of floats, the row and column of the one that lies at a place, if the tiles are
+    /// read as a plain matrix of the same width.
+    pub fn float_at(&self, [row, col]: [Expr; 2]) -> [Expr; 2] {
+        let (record, units) = (self.streams[0].bytes / self.format.bytes, self.width / UNIT);
+        let place = &row % self.tile_rows * self.width + col;
+        let (line, run) = (&place / record % self.tile_rows, &place / (record * self.tile_rows));
+        let (stream, unit) = (&run / units, run % units);
+        [
+            row / self.tile_rows * self.tile_rows + line,
+            unit * UNIT + stream * record + place % record,
+        ]
     }
 
     /// The byte at which a stream keeps its record for one unit of one row.

@@ -27,6 +27,7 @@ impl fmt::Display for Buffer {
         let Self { rows, width, element, home } = self;
         match home {
             Home::Scratch(slot) => write!(f, "{element}[{rows}, {width}] in scratch {slot}"),
+            Home::Tiles(slot, _) => write!(f, "{element}[{rows}, {width}] tiled in scratch {slot}"),
             Home::State(name) => write!(f, "{element}[{rows}, {width}] state {name}"),
             Home::Constant(tensor) => write!(f, "{element}[{rows}, {width}] {}", tensor.name),
             Home::Packed(tensor, packing)

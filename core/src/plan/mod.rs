@@ -81,6 +81,9 @@ pub struct Buffer {
 pub enum Home {
     /// The start of a numbered allocation, which other buffers and plans use at other times.
     Scratch(usize),
+    /// The same for floats in tiles: a row loop stores each at its [place](Packing::float_at), and
+    /// a [`Matmul`] takes them for weights. The rows fill whole tiles.
+    Tiles(usize, Packing),
     /// The state of this name, shared by all plans.
     State(String),
     /// A constant as plain floats.
@@ -100,8 +103,21 @@ impl Home {
             Self::Packed(tensor, packing)
             | Self::Pinned(tensor, packing)
             | Self::Staged(tensor, packing, _) => Some((tensor, packing)),
-            Self::Scratch(_) | Self::State(_) | Self::Constant(_) => None,
+            Self::Scratch(_) | Self::Tiles(..) | Self::State(_) | Self::Constant(_) => None,
         }
+    }
+
+    /// The layout of those, or of computed ones.
+    pub fn packing(&self) -> Option<&Packing> {
+        match self {
+            Self::Tiles(_, packing) => Some(packing),
+            _ => self.packed().map(|(_, packing)| packing),
+        }
+    }
+
+    /// Whether it holds nothing from one run to the next.
+    pub fn is_temporary(&self) -> bool {
+        matches!(self, Self::Scratch(_) | Self::Tiles(..))
     }
 }
 
@@ -131,7 +147,7 @@ impl Buffer {
     /// The allocation that it lies at the start of.
     pub fn allocation(&self) -> Allocation {
         match &self.home {
-            Home::Scratch(slot) => Allocation::Scratch(*slot),
+            Home::Scratch(slot) | Home::Tiles(slot, _) => Allocation::Scratch(*slot),
             Home::State(name) => Allocation::State(name.clone()),
             Home::Constant(tensor) => Allocation::Constant(tensor.name.clone()),
             Home::Packed(tensor, packing) => {
@@ -146,7 +162,7 @@ impl Buffer {
 
     /// The layout of a buffer that is known to be packed.
     pub fn packing(&self) -> &Packing {
-        self.home.packed().unwrap_or_else(|| panic!("{self:?} is not packed")).1
+        self.home.packing().unwrap_or_else(|| panic!("{self:?} is not packed"))
     }
 }
 

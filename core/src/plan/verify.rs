@@ -22,8 +22,7 @@ impl Plan {
         for (index, step) in self.steps.iter().enumerate() {
             let invalid = |rule: &'static str| Invalid { step: index, rule };
             step.verify(&self.buffers).map_err(invalid)?;
-            let unwritten =
-                |id: &BufferId| matches!(self[*id].home, Home::Scratch(_)) && !written.contains(id);
+            let unwritten = |id: &BufferId| self[*id].home.is_temporary() && !written.contains(id);
             if step.kernel.reads().iter().any(unwritten) {
                 return Err(invalid("it reads a buffer that nothing has written"));
             }
@@ -41,7 +40,7 @@ impl Step {
         let stores = || kernel.epilogues().into_iter().flatten();
         for (id, [row, col]) in kernel.loads() {
             let buffer = &buffers[id.0];
-            let plain = !buffer.element.is_quantized() && buffer.home.packed().is_none();
+            let plain = !buffer.element.is_quantized() && buffer.home.packing().is_none();
             require(plain, "an expression loads from packed or quantized memory")?;
             if writes.contains(&id) {
                 let own = row.is(Var::Row) && col.is(Var::Col);
@@ -58,7 +57,7 @@ impl Step {
         for store in stores() {
             let buffer = &buffers[store.buffer.0];
             require(
-                matches!(buffer.home, Home::Scratch(_) | Home::State(_)),
+                buffer.home.is_temporary() || matches!(buffer.home, Home::State(_)),
                 "it writes a constant",
             )?;
             require(store.value.ty() == buffer.element.ty(), "it stores the wrong type")?;

@@ -69,7 +69,7 @@ impl<'g> Tower<'g> {
             bound("max").map_or(x, |most| x.zip(Prim::Min, most))
         };
         let weights = self.g.constant(&padded(self.tensor(&format!("{name}.weight"))?));
-        let y = with_zeros(bounded(x, "input"), UNIT).linear(weights);
+        let y = bounded(x, "input").padded(UNIT).linear(weights);
         Ok(bounded(self.biased(name, y), "output"))
     }
 
@@ -108,13 +108,13 @@ impl<'g> Tower<'g> {
     pub fn attend(&self, [queries, keys, values]: [Value<'g>; 3], scale: f32) -> Value<'g> {
         let (g, pages) = (self.g, self.vision.most_patches().div_ceil(PAGE));
         let store = |name: &str, heads: Value<'g>| {
-            let heads = with_zeros(heads, HEAD_STEP);
+            let heads = heads.padded(HEAD_STEP);
             let shape = Shape::fixed(&[pages * PAGE, self.vision.heads, heads.width()]);
             g.state(name, Element::F16, shape).scatter(g.iota(self.rows), heads).id
         };
         let each = |value: Value<'g>| value.expand(Shape::new(self.rows, &[])).id;
         let attention = Attention {
-            queries: with_zeros(queries, HEAD_STEP).id,
+            queries: queries.padded(HEAD_STEP).id,
             keys: store("keys", keys),
             values: store("values", values),
             pages: g.state(state::PAGES, Element::U32, Shape::fixed(&[1, pages])).id,
@@ -150,13 +150,6 @@ impl<'g> Tower<'g> {
     pub fn tensor(&self, name: &str) -> Result<&'g Tensor, Error> {
         self.gguf.tensor(name).ok_or_else(|| Error::Malformed(format!("{name} is missing")))
     }
-}
-
-/// With zeros that make the last axis a multiple of `step` long.
-fn with_zeros(x: Value<'_>, step: usize) -> Value<'_> {
-    let (shape, missing) = (x.shape(), x.width().next_multiple_of(step) - x.width());
-    let Some(last) = shape.len().checked_sub(1).filter(|_| missing > 0) else { return x };
-    x.concat(0.0.value(x.builder).expand(shape.with(last, Dim::Fixed(missing))), last)
 }
 
 /// A matrix whose rows are whole units, as matmuls need. Only floats can fall short of that, and

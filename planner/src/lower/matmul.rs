@@ -1,10 +1,11 @@
 //! Matmuls: of two activations, by weights, and by the weights that each row chooses.
 
 use whipcrack_core::expr::{BufferId, Expr, Prim, Type, Var};
-use whipcrack_core::graph::{Element, IndexedLinear, Node, NodeId, Op, Reduction, Shape};
+use whipcrack_core::formats::{F16, F32};
+use whipcrack_core::graph::{Dim, Element, IndexedLinear, Node, NodeId, Op, Reduction, Shape};
 use whipcrack_core::packing::Packing;
 use whipcrack_core::plan::{
-    Fan, Home, Kernel, Matmul, Operand, Role, Routing, RowLoop, Segment, Store,
+    Buffer, Fan, Home, Kernel, Matmul, Operand, Role, Routing, RowLoop, Segment, Store,
 };
 
 use super::Lowering;
@@ -26,20 +27,20 @@ impl Lowering<'_> {
     }
 
     pub(super) fn linear(&mut self, node: &Node, x: NodeId, weights: NodeId) -> BufferId {
-        let weights = self.packed(weights).expect("the graph checked the weights");
+        let weights = self.weights(weights, node.shape[0]);
         self.multiply(&node.shape, x, Operand { weights, row: Var::Col.into() }, None)
     }
 
     /// A matvec sums a row's slots as it goes. A prompt's matmul takes one expert at a time, and a
     /// shard has only some, so those leave the sum to a step of its own.
     pub(super) fn indexed_linear(&mut self, node: &Node, op: &IndexedLinear) -> BufferId {
-        let Op::Constant(tensor) = &self.graph[op.weights].op else {
-            unreachable!("the graph checked the weights")
-        };
-        let packing = |tile_rows: usize| Packing::new(tensor.format, tensor.width(), tile_rows);
-        let limit = self.target.capabilities.buffer_bytes;
-        let fits = |tile_rows: usize| packing(tile_rows).size_of(tensor.rows()) <= limit;
-        let is_whole = fits(1) && fits(self.target.capabilities.tile_rows);
+        let weights = self.weights(op.weights, node.shape[0]);
+        let Buffer { rows: all_rows, width, .. } = self.buffers[weights.0];
+        let (format, capabilities) =
+            (self.buffers[weights.0].packing().format, self.target.capabilities);
+        let bytes =
+            |tile_rows: usize| Packing::new(format, width, tile_rows).size_of(all_rows.factor());
+        let is_whole = bytes(1).max(bytes(capabilities.tile_rows)) <= capabilities.buffer_bytes;
         let (rows, slots, columns) = (node.shape[0], self.shape(op.ids).at(1), op.columns.len());
         let fan = match self.shape(op.x).len() {
             2 => Fan::Out,
@@ -47,12 +48,9 @@ impl Lowering<'_> {
             _ => Fan::Each,
         };
 
-        let (experts, stride) = (tensor.shape[0], tensor.shape[1]);
+        let (experts, stride) = (self.shape(op.weights).at(0), self.shape(op.weights).at(1));
         let expert = self.element(op.ids).binary(Prim::Min, experts - 1);
         let routing = Routing { expert, slots, experts, stride, all_experts: experts, fan };
-        let (shape, home) =
-            ([tensor.rows(), tensor.width()], Home::Packed(tensor.clone(), packing(1)));
-        let weights = self.declare(&Shape::fixed(&shape), Element::F32, home);
         let operand = Operand { weights, row: Var::Col + op.columns.start };
         let shape = Shape::new(rows, &[routing.results(), columns]);
         let results = self.multiply(&shape, op.x, operand, Some(routing));
@@ -63,6 +61,33 @@ impl Lowering<'_> {
             |slot: usize| Expr::load(results, Type::F32, Var::Row, Var::Col + slot * columns);
         let sum = (1..slots).fold(of_slot(0), |sum, slot| sum + of_slot(slot));
         self.emit(node, sum, |stores| Kernel::Rows(RowLoop::elementwise(columns, stores)))
+    }
+
+    /// A matrix, or a stack of them end to end, in tiles for a matmul of `rows`. A row loop lays out
+    /// one that is computed, so it meets the same kernels as a constant, and its producer can fuse
+    /// into that loop.
+    fn weights(&mut self, id: NodeId, rows: Dim) -> BufferId {
+        let shape = self.shape(id);
+        let (width, stride) = (shape.at(shape.len() - 1), shape.at(shape.len() - 2));
+        let height = stride * if shape.len() == 3 { shape.at(0) } else { 1 };
+        if let Op::Constant(tensor) = &self.graph[id].op {
+            let home = Home::Packed(tensor.clone(), Packing::new(tensor.format, width, 1));
+            return self.declare(&Shape::fixed(&[height, width]), Element::F32, home);
+        }
+        let element = self.target.input(rows, &F32);
+        let format = if element == Element::F16 { &F16 } else { &F32 };
+        let packing = Packing::new(format, width, self.target.capabilities.tile_rows);
+        let space = Space::of(&Shape::fixed(&[height.next_multiple_of(packing.tile_rows), width]));
+        let [row, col] = packing.float_at([Var::Row.into(), Var::Col.into()]);
+        let row = row.binary(Prim::Min, height - 1);
+        let value = match shape.len() {
+            3 => self.load(id, &space, &[&row / stride, row % stride, col]),
+            _ => self.load(id, &space, &[row, col]),
+        };
+        let tiles = self.declare(&space.shape, element, Home::Tiles(self.buffers.len(), packing));
+        let stores = vec![Store::here(tiles, value)];
+        self.push(space.shape[0], Kernel::Rows(RowLoop::elementwise(width, stores)));
+        tiles
     }
 
     /// Quantizes the activations as the backend's kernel wants them, then multiplies.

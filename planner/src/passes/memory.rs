@@ -31,10 +31,7 @@ pub(super) fn reuse(plan: &mut Plan, _: &Capabilities) {
     let mut phase = 0;
     for step in &plan.steps {
         phase += usize::from(step.barrier);
-        for id in mentions(&step.kernel)
-            .into_iter()
-            .filter(|&id| matches!(plan[id].home, Home::Scratch(_)))
-        {
+        for id in mentions(&step.kernel).into_iter().filter(|&id| plan[id].home.is_temporary()) {
             lives.entry(id).or_insert((phase, phase)).1 = phase;
         }
     }
@@ -51,6 +48,8 @@ pub(super) fn reuse(plan: &mut Plan, _: &Capabilities) {
             slots.len() - 1
         });
         slots[slot] = (slots[slot].0.max(bytes), last);
-        plan.buffers[id.0].home = Home::Scratch(slot);
+        if let Home::Scratch(own) | Home::Tiles(own, _) = &mut plan.buffers[id.0].home {
+            *own = slot;
+        }
     }
 }

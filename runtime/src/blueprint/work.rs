@@ -24,7 +24,7 @@ impl Work {
         // but only those that some row chose.
         let touched = |id: BufferId| {
             let (bytes, len) = (plan[id].bytes(counts), plan[id].rows.len(counts));
-            match (kernel, plan[id].home.packed()) {
+            match (kernel, plan[id].home.packing()) {
                 (Kernel::Matmul(matmul), Some(_)) => {
                     let share = matmul.routing.as_ref().map_or(1.0, |it| chosen_share(it, rows));
                     (bytes as f64 * share).round() as usize

@@ -19,7 +19,7 @@ impl Session {
             Home::Constant(tensor) | Home::Packed(tensor, _) | Home::Pinned(tensor, _) => {
                 tensor.data.len() as u64
             }
-            Home::Scratch(_) | Home::State(_) | Home::Staged(..) => 0,
+            Home::Scratch(_) | Home::Tiles(..) | Home::State(_) | Home::Staged(..) => 0,
         };
         let total = Memory::of(&blueprint.plans).0.values().map(|(_, home)| bytes(home)).sum();
         let (sender, receiver) = mpsc::channel();

@@ -11,10 +11,10 @@ use super::math::Terms;
 use super::{Checked, require};
 
 /// The kernels take a workgroup for each row, along an axis that every GPU has this long.
-const MAX_GROUPS: usize = 65_535;
+pub const MAX_GROUPS: usize = 65_535;
 
 /// Runs `kernel` on at most `max` rows of the operands at a time. A model's batch is never so tall.
-fn in_batches<'g, const N: usize>(
+pub fn in_batches<'g, const N: usize>(
     operands: [Value<'g>; N],
     max: usize,
     kernel: impl Fn([Value<'g>; N]) -> Value<'g>,

@@ -5,8 +5,8 @@ use whipcrack_core::graph::{Operand, Pairing, Value};
 
 use super::math::{self, Terms};
 use super::{
-    Argument, Checked, Example, Kind, Operator, Parameter, axes, experts, indexing, layers,
-    recurrent,
+    Argument, Checked, Example, Kind, Operator, Parameter, axes, encoders, experts, indexing,
+    layers, recurrent,
 };
 use crate::Error;
 use crate::tensor::{DataType, Scope, Tensor};

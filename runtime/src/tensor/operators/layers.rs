@@ -66,7 +66,7 @@ pub fn rope_table(g: &Builder, length: i64, size: i64, base: f32) -> Checked<Val
     ))
 }
 
-fn scale_for(query: Value, scale: f32) -> f32 {
+pub fn scale_for(query: Value, scale: f32) -> f32 {
     if scale == 0.0 { (query.width() as f32).sqrt().recip() } else { scale }
 }
 

@@ -1,6 +1,7 @@
 //! The [table](table) of operators, and calls to them.
 
 pub(super) mod axes;
+mod encoders;
 mod example;
 mod experts;
 pub(super) mod functions;

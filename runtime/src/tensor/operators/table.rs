@@ -500,4 +500,49 @@ macro_rules! tensor_operators { ($expand:ident) => { $expand! { scope;
             => [[[4]], [[3]]];
 }
 
+"Encoders" {
+    /// `matmul` in tiles, for large matrices. A GPU rounds both to f16, clamped at 65,504, and
+    /// multiplies on its tensor cores; sums are f32. `b` may hold up to 2,048 matrices.
+    matmul_f16(a: Tensor, b: Tensor) { encoders::matmul_f16(a, b)? }
+        ([[1, 2], [3, 4]], [[1, 0, 2], [0, 1, 3]]) => [[1, 2, 8], [3, 4, 18]];
+        ([[1, 2]], [[[1], [0]], [[0], [10]]]) => [[[1]], [[20]]];
+
+    /// Convolves `[images, channels, height, width]` with a weight of
+    /// `[outputs, channels / groups, height, width]`, as `matmul_f16` multiplies. The padding is
+    /// zeros. It, the stride and the dilation are one number, or one for each axis.
+    conv2d(
+        x: Tensor, weight: Tensor, bias: Optional = null,
+        stride: Ints = [1], padding: Ints = [0], dilation: Ints = [1], groups: Int = 1
+    ) {
+        encoders::conv2d([x, weight], bias, [stride, padding, dilation], groups)?
+    }
+        ([[[[1, 2, 3], [4, 5, 6]]]], [[[[10, 1]]]], [100], [1, 2], [0, 1])
+            => [[[[101, 123], [104, 156]]]];
+
+    /// `[images, channels, ..]` with a mean of zero and a variance of one in each image's groups of
+    /// channels, times a weight and plus a bias for each channel.
+    group_norm(
+        x: Tensor, num_groups: Int,
+        weight: Optional = null, bias: Optional = null, eps: Float = 1e-5
+    ) {
+        encoders::group_norm(x, num_groups, [weight, bias], eps)?
+    }
+        ([[[10, 30], [-5, -45]]], 2, [2, 3], [0.5, 0]) => [[[-1.5, 2.5], [3, -3]]];
+
+    /// Attention that never stores its scores, with keys and values in f16. The query is
+    /// `[rows, heads, size]`, and the keys and values `[entries, kv_heads, size]`, for heads of up to
+    /// 576. With `lengths`, both are sequences of those lengths end to end, and a row sees only its
+    /// own. If `is_causal`, the last row sees the last entry, and each before it one fewer. A scale of
+    /// zero stands for `1 / sqrt(size)`.
+    flash_attention(
+        query: Tensor, key: Tensor, value: Tensor,
+        lengths: Ints = [], is_causal: Flag = false, scale: Float = 0
+    ) {
+        encoders::flash_attention(scope, [query, key, value], lengths, is_causal, scale)?
+    }
+        ([[[1]]], [[[0]], [[1]]], [[[0]], [[10]]]) => [[[7.310586]]];
+        ([[[0]], [[0]], [[0]]], [[[0]], [[0]], [[0]]], [[[9]], [[2]], [[4]]], [1, 2])
+            => [[[9]], [[3]], [[3]]];
+}
+
 }}}
