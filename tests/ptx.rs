@@ -4,6 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::Trial;
+use whipcrack_engine::tensor::{self, Tensor, Weights};
+use whipcrack_engine::{BackendChoice, Blueprint, Error, Model, Options, Role};
 
 use crate::support::{Outcome, Run, Skipped, benchmarks, file_of, tiny_file, trial, whip};
 
@@ -42,6 +44,7 @@ fn tiny_models(arch: &str) -> Outcome {
     let of_few_bits = ["-ctk q4_0 -ctv q4_0", "-ctk q8_0 -ctv q4_0 --prefill"];
     kernels.extend(self::kernels(tiny_file("phi3").path(), arch, &of_few_bits));
     kernels.extend(self::kernels(tiny_file("bert").path(), arch, &["--prefill"]));
+    kernels.extend(of_encoder_operators(arch).unwrap());
     kernels.sort();
     kernels.dedup();
     let unused: &[&str] = match arch {
@@ -109,10 +112,34 @@ fn kernels(model: &Path, arch: &str, roles: &[&str]) -> Vec<String> {
         let mut plan =
             whip(&format!("plan --backend cuda --cuda-arch {arch} --emit ptx {role} -m"));
         let text = plan.arg(model).env("XDG_CACHE_HOME", cache.path()).succeed().stdout;
-        let parts = text.split("// ==== kernel ").skip(1);
-        kernels.extend(parts.map(|part| part.split_once('\n').unwrap().1.trim_end().to_owned()));
+        kernels.extend(each_kernel(&text));
     }
     kernels.sort();
     kernels.dedup();
     kernels
+}
+
+fn each_kernel(text: &str) -> impl Iterator<Item = String> {
+    let parts = text.split("// ==== kernel ").skip(1);
+    parts.map(|part| part.split_once('\n').unwrap().1.trim_end().to_owned())
+}
+
+/// No family computes its weights, so these come from a model whose head does.
+fn of_encoder_operators(arch: &str) -> Result<Vec<String>, Error> {
+    let file = tiny_file("llama");
+    let weights = Weights::open(file.path())?;
+    let table = weights.tensor("token_embd.weight").unwrap();
+    let (&[rows, width], filters) = (table.shape(), tensor::ones(&[4, 2, 3, 3])?) else { panic!() };
+    let image =
+        tensor::group_norm(tensor::reshape(&table, &[1, 4, -1, width])?, 2, None, None, 1e-5)?;
+    let heads = tensor::conv2d(image, filters, None, &[1], &[1], &[1], 2)?;
+    let heads = tensor::reshape(heads, &[rows, -1, 32])?;
+    let head = tensor::flash_attention(&heads, &heads, &heads, &[1, rows - 1], false, 0.0)?;
+    let head = tensor::transpose(tensor::reshape(head, &[rows, width])?, 0, 1)?;
+    let logits = tensor::matmul_f16(tensor::embedding(Tensor::tokens(), &table)?, head)?;
+
+    let mut options = Options::default();
+    (options.backend, options.cuda_arch) = (BackendChoice::Cuda, arch["sm_".len()..].parse().ok());
+    let blueprint = Blueprint::new(&Model::define(&weights, &logits)?, &options)?;
+    Ok(each_kernel(&blueprint.emit(Role::Prompt, "ptx")?).collect())
 }

@@ -29,7 +29,7 @@ use crate::worker::{Client, Notice, Place};
 
 /// A request is cancelled once its client is behind by so many tokens, beside any that are echoed.
 const MAX_UNREAD: usize = 1 << 15;
-/// The most log-probabilities in a response that is not a stream. Each takes a few hundred bytes.
+/// The most log-probabilities in a response that is not a stream. Each takes most of a kilobyte.
 const MAX_LISTED: usize = 1 << 19;
 /// The longest silence in a stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
