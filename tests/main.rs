@@ -7,6 +7,7 @@ mod chat;
 mod commands;
 mod conformance;
 mod devices;
+mod diffusion;
 mod embeddings;
 mod files;
 mod images;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         bench::trials,
         chat::trials,
         embeddings::trials,
+        diffusion::trials,
         images::trials,
         llama_cpp::trials,
         local::trials,

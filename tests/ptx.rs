@@ -4,6 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::Trial;
+use whipcrack_engine::conform::tiny_pipeline;
+use whipcrack_engine::diffusion::{Files, Pipeline};
 use whipcrack_engine::tensor::{self, Tensor, Weights};
 use whipcrack_engine::{BackendChoice, Blueprint, Error, Model, Options, Role};
 
@@ -45,6 +47,7 @@ fn tiny_models(arch: &str) -> Outcome {
     kernels.extend(self::kernels(tiny_file("phi3").path(), arch, &of_few_bits));
     kernels.extend(self::kernels(tiny_file("bert").path(), arch, &["--prefill"]));
     kernels.extend(of_encoder_operators(arch).unwrap());
+    kernels.extend((arch == "sm_90").then(|| of_diffusion(arch)).into_iter().flatten());
     kernels.sort();
     kernels.dedup();
     let unused: &[&str] = match arch {
@@ -138,8 +141,18 @@ fn of_encoder_operators(arch: &str) -> Result<Vec<String>, Error> {
     let head = tensor::transpose(tensor::reshape(head, &[rows, width])?, 0, 1)?;
     let logits = tensor::matmul_f16(tensor::embedding(Tensor::tokens(), &table)?, head)?;
 
+    let blueprint = Blueprint::new(&Model::define(&weights, &logits)?, &options(arch))?;
+    Ok(each_kernel(&blueprint.emit(Role::Prompt, "ptx")?).collect())
+}
+
+fn of_diffusion(arch: &str) -> Vec<String> {
+    let (tiny, mut files) = (tiny_pipeline().map(file_of), Files::in_folder("".as_ref()));
+    [files.transformer, files.text_encoder, files.vae] = tiny.each_ref().map(|it| it.path().into());
+    Pipeline::open(&files, &options(arch)).unwrap().emit([16, 16], "ptx").unwrap()
+}
+
+fn options(arch: &str) -> Options {
     let mut options = Options::default();
     (options.backend, options.cuda_arch) = (BackendChoice::Cuda, arch["sm_".len()..].parse().ok());
-    let blueprint = Blueprint::new(&Model::define(&weights, &logits)?, &options)?;
-    Ok(each_kernel(&blueprint.emit(Role::Prompt, "ptx")?).collect())
+    options
 }

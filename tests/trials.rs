@@ -60,6 +60,15 @@ pub trait Run {
         assert_eq!(finished.status, Some(0), "{}{}", finished.stdout, finished.stderr);
         finished
     }
+
+    /// It must end with an error that has these words.
+    #[track_caller]
+    #[allow(dead_code, reason = "only one of the two suites uses it")]
+    fn fail(&mut self, words: &str) {
+        let finished = self.finish();
+        assert_eq!(finished.status, Some(1), "{words}: {}", finished.stderr);
+        assert_has(&finished.stderr, words);
+    }
 }
 
 impl Run for Command {

@@ -109,6 +109,10 @@ typedef struct whip_embedder whip_embedder;
 // A memory-mapped file and its forward pass, not yet loaded on a device. Threads can share one.
 typedef struct whip_model whip_model;
 
+// Z-Image on one device: a text encoder, a transformer and a VAE, each of which is loaded when it is
+// needed. Calls on one pipeline are serialized.
+typedef struct whip_pipeline whip_pipeline;
+
 // A device for tensors, with the plans that it has compiled. Calls on one runtime are serialized.
 typedef struct whip_runtime whip_runtime;
 
@@ -760,6 +764,69 @@ whip_status whip_trace_run(const whip_trace *trace,
                            size_t count);
 
 void whip_trace_free(whip_trace *trace);
+
+// Opens a folder of `diffusers`. Each of the next three names a safetensors or GGUF file in the
+// place of the folder's, and with all three the folder is optional. So is `options`.
+whip_status whip_pipeline_new(const char *folder,
+                              const char *transformer,
+                              const char *text_encoder,
+                              const char *vae,
+                              const whip_options *options,
+                              whip_pipeline **pipeline);
+
+// A prompt's caption: `[tokens, width]`.
+whip_status whip_pipeline_encode(const whip_pipeline *pipeline,
+                                 const char *prompt,
+                                 whip_tensor **caption);
+
+// The noise for an image of this size: `[channels, height / 8, width / 8]`.
+whip_status whip_pipeline_noise(const whip_pipeline *pipeline,
+                                size_t width,
+                                size_t height,
+                                uint64_t seed,
+                                whip_tensor **noise);
+
+// The estimate of `noise - image`, for latents that are `(1 - sigma) image + sigma noise`.
+whip_status whip_pipeline_velocity(const whip_pipeline *pipeline,
+                                   const whip_tensor *latents,
+                                   float sigma,
+                                   const whip_tensor *caption,
+                                   whip_tensor **velocity);
+
+// The noise level before each step, and a zero. `size` must be one more than `steps`. The schedule
+// is optional, and "simple" by default. A shift of zero stands for 3.
+whip_status whip_sigmas(size_t steps,
+                        const char *schedule,
+                        float shift,
+                        float *sigmas,
+                        size_t size);
+
+// Takes noise to the latents of an image, through the levels of `whip_sigmas`. Without `negative`
+// there is no guidance. The sampler is "euler", which is the default, or "res_multistep".
+whip_status whip_pipeline_sample(const whip_pipeline *pipeline,
+                                 const whip_tensor *noise,
+                                 const whip_tensor *caption,
+                                 const whip_tensor *negative,
+                                 float guidance,
+                                 const char *sampler,
+                                 size_t steps,
+                                 const char *schedule,
+                                 float shift,
+                                 whip_tensor **latents);
+
+// The image of some latents: `[height, width, 3]`, from zero to one.
+whip_status whip_pipeline_decode(const whip_pipeline *pipeline,
+                                 const whip_tensor *latents,
+                                 whip_tensor **image);
+
+// The bytes of a PNG file of such an image. It keeps the text `settings`, which is optional.
+whip_status whip_pipeline_png(const whip_pipeline *pipeline,
+                              const whip_tensor *image,
+                              const char *settings,
+                              uint8_t **bytes,
+                              size_t *size);
+
+void whip_pipeline_free(whip_pipeline *pipeline);
 
 // The tensor operators. Each checks its operands, and computes nothing.
 

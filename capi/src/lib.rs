@@ -6,6 +6,7 @@
 #![expect(non_camel_case_types, reason = "types have their C names")]
 
 mod devices;
+mod diffusion;
 mod embedder;
 mod generator;
 mod log;

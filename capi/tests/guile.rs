@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use libtest_mimic::Trial;
+use whipcrack_engine::conform::tiny_pipeline;
 use whipcrack_engine::tensor::OPERATORS;
 
 use crate::generated::scheme;
@@ -16,6 +17,7 @@ pub fn trials() -> Vec<Trial> {
     let others = [
         trial("guile::operators", operators),
         trial("guile::embeddings", || of_family("embeddings", "bert")),
+        trial("guile::diffusion", diffusion),
         trial("guile::mixtral", || of_family("llama", "mixtral")),
         trial("guile::gpt_oss", || of_family("gpt-oss", "gpt-oss")),
         trial("guile::llama_on_real_weights", || {
@@ -28,6 +30,14 @@ pub fn trials() -> Vec<Trial> {
 fn of_family(name: &str, family: &str) -> Outcome {
     let installed = Installed::new();
     suite(&installed, name)?.arg(installed.tiny(family)).arg("cpu").pass()
+}
+
+fn diffusion() -> Outcome {
+    let installed = Installed::new();
+    for (name, bytes) in ["transformer", "text", "vae"].into_iter().zip(tiny_pipeline()) {
+        fs::write(installed.path(&format!("{name}.gguf")), bytes).unwrap();
+    }
+    suite(&installed, "diffusion")?.args([".", "cpu"]).pass()
 }
 
 fn suite(installed: &Installed, name: &str) -> Result<Command, Skipped> {

@@ -6,6 +6,7 @@ mod log;
 mod answer;
 mod args;
 mod commands;
+mod diffusion;
 mod embedding;
 mod llama_cpp;
 mod output;
@@ -16,6 +17,7 @@ mod sampling;
 mod speculation;
 mod text;
 mod vision;
+mod workflow;
 
 use std::env;
 use std::io::{self, ErrorKind, Write};

@@ -19,6 +19,7 @@ mod bits;
 mod case;
 mod comparison;
 mod delta;
+mod diffusion;
 mod embeddings;
 mod experts;
 mod families;
@@ -46,7 +47,7 @@ use whipcrack_backend_cpu::Reference;
 use whipcrack_core::Error;
 use whipcrack_core::backend::{Backend, Capabilities, Device, Kind};
 use whipcrack_core::plan::Plan;
-pub use whipcrack_models::tiny::{tiny_model, tiny_projector};
+pub use whipcrack_models::tiny::{tiny_model, tiny_pipeline, tiny_projector};
 use whipcrack_runtime::devices::{self, open_trusted};
 pub use whipcrack_runtime::probes::mean_divergence;
 use whipcrack_runtime::{BackendChoice, Blueprint, Model, Options, Session, probes};
@@ -194,6 +195,7 @@ fn cases() -> Vec<Case> {
         delta::cases,
         families::cases,
         embeddings::cases,
+        diffusion::cases,
         images::cases,
         bits::cases,
         offload::cases,

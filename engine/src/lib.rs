@@ -39,7 +39,7 @@ pub use whipcrack_runtime::{
     BackendChoice, Blueprint, CacheType, DryBreakers, Embedder, Event, Finish, Footprint,
     Generation, LogProbabilities, Model, Offload, Options, Pooling, Projector, Request, Running,
     Sampling, Scheduler, Sequence, Session, SplitPart, Statistics, StepTime, Traffic, Tuned,
-    completion, tensor, tune,
+    completion, diffusion, tensor, tune,
 };
 #[doc(hidden)]
 pub use whipcrack_runtime::{measure, normalize, tensor_operators};
@@ -59,7 +59,9 @@ pub mod conform {
         Comparison, Deviation, Outcome, Routing, Verdict, compare, run, run_in_use,
     };
     #[doc(hidden)]
-    pub use whipcrack_conform::{mean_divergence, plans, session_on, tiny_model, tiny_projector};
+    pub use whipcrack_conform::{
+        mean_divergence, plans, session_on, tiny_model, tiny_pipeline, tiny_projector,
+    };
 }
 
 #[cfg(not(whipcrack_minimal))]
@@ -69,6 +71,7 @@ pub mod hub {
     pub use whipcrack_hub::{Error, Progress, fetch};
     #[doc(hidden)]
     pub use whipcrack_hub::{
-        Gate, Local, fetch_if, fetch_projector, in_folder, is_model, local, projector_beside,
+        Gate, Local, fetch_if, fetch_pipeline, fetch_projector, in_folder, is_model, local,
+        projector_beside,
     };
 }

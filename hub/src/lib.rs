@@ -67,6 +67,11 @@ pub fn fetch_projector(spec: &str, progress: &mut Progress) -> Result<Option<Pat
     projector_with(&Settings::new(|name| std::env::var_os(name))?, spec, progress)
 }
 
+/// The folder of a `diffusers` pipeline, with its networks and its tokenizer.
+pub fn fetch_pipeline(id: &str, progress: &mut Progress) -> Result<PathBuf, Error> {
+    pipeline_with(&Settings::new(|name| std::env::var_os(name))?, id, progress)
+}
+
 /// The vision projector in a model's folder, if there is one.
 pub fn projector_beside(model: &Path) -> Option<PathBuf> {
     let entries = model.parent()?.read_dir().ok()?.flatten();
@@ -134,6 +139,23 @@ fn projector_with(
     choice::projector(&revision.files)
         .map(|name| repository.file(&revision, name, progress))
         .transpose()
+}
+
+fn pipeline_with(settings: &Settings, id: &str, progress: &mut Progress) -> Result<PathBuf, Error> {
+    let (id, None) = parse(id)? else {
+        return Err(whipcrack_models::convert::Error::Unsupported(
+            "a pipeline as it is downloaded".into(),
+        )
+        .into());
+    };
+    let repository = Repository::new(settings, id);
+    let cached = repository.cached().into_iter().next();
+    let revision = match cached {
+        Some(cached) if settings.offline => cached,
+        None if settings.offline => return Err(Error::Offline(id.into())),
+        _ => repository.latest(cached.is_none()).or_else(|error| cached.ok_or(error))?,
+    };
+    repository.pipeline(&revision, progress)
 }
 
 /// The repository and the `QUANT`.

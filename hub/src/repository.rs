@@ -182,6 +182,37 @@ impl<'a> Repository<'a> {
         Ok(folder)
     }
 
+    /// The folder of a revision's `diffusers` pipeline. Variants, such as `model.fp16.safetensors`,
+    /// are passed over.
+    pub fn pipeline(&self, revision: &Revision, progress: &mut Progress) -> Result<PathBuf, Error> {
+        const INDEX: &str = "model_index.json";
+        let is_z_image = |index: PathBuf| {
+            fs::read_to_string(index).is_ok_and(|it| it.contains("\"ZImagePipeline\""))
+        };
+        if !(revision.files.iter().any(|name| name == INDEX)
+            && is_z_image(self.file(revision, INDEX, progress)?))
+        {
+            return Err(convert::Error::Unsupported(format!(
+                "{}, which is no Z-Image for diffusers",
+                self.id
+            ))
+            .into());
+        }
+        for name in &revision.files {
+            let Some(("transformer" | "text_encoder" | "tokenizer" | "vae", file)) =
+                name.split_once('/')
+            else {
+                continue;
+            };
+            if let Some((_, "json" | "safetensors" | "safetensors.index.json")) =
+                file.split_once('.')
+            {
+                self.file(revision, name, progress)?;
+            }
+        }
+        Ok(self.cache.pointer_path(&revision.commit))
+    }
+
     /// The path of one of a revision's files, which is downloaded unless the cache has it.
     pub fn file(
         &self,

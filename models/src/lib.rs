@@ -7,6 +7,7 @@
 
 #[cfg(feature = "convert")]
 pub mod convert;
+pub mod diffusion;
 pub mod families;
 pub mod forward;
 pub mod lora;

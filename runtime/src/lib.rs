@@ -7,6 +7,7 @@
 mod blueprint;
 pub mod completion;
 pub mod devices;
+pub mod diffusion;
 mod embedder;
 pub mod measure;
 mod model;

@@ -19,6 +19,8 @@ pub struct Model {
     pub(crate) config: Config,
     pub(crate) adapters: Vec<Adapter>,
     pub(crate) projector: Option<(Projector, Sight)>,
+    /// Whether an embedder gives the last layer's result as it is, before any norm.
+    pub(crate) is_tapped: bool,
 }
 
 pub(crate) enum Equations {
@@ -43,6 +45,7 @@ impl Model {
             config,
             adapters: Vec::new(),
             projector: None,
+            is_tapped: false,
         })
     }
 
@@ -60,6 +63,7 @@ impl Model {
             config,
             adapters: Vec::new(),
             projector: None,
+            is_tapped: false,
         })
     }
 

@@ -4,6 +4,9 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
+use whipcrack_engine::diffusion::Pipeline;
+
 pub use crate::log::TARGET as LOG_TARGET;
 use crate::server::Server;
 pub use crate::settings::{Options, ReasoningFormat};
@@ -50,6 +53,8 @@ pub struct Policy {
     pub page: bool,
     /// Whether SIGTERM and SIGINT stop the server.
     pub takes_signals: bool,
+    /// What makes images, if anything does.
+    pub pipeline: Option<Mutex<Pipeline>>,
 }
 
 impl Default for Policy {
@@ -66,6 +71,7 @@ impl Default for Policy {
             slots: true,
             page: true,
             takes_signals: true,
+            pipeline: None,
         }
     }
 }

@@ -18,6 +18,7 @@ mod guard;
 #[doc(hidden)]
 pub mod hosting;
 mod ids;
+mod images;
 mod info;
 mod intake;
 mod job;

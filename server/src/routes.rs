@@ -13,7 +13,7 @@ use crate::exchange::{self, Decoder};
 use crate::model::Model;
 use crate::openai::{chat, completions};
 use crate::server::{Server, State};
-use crate::{anthropic, guard, info, llama, log, metrics, page, responses, tokens};
+use crate::{anthropic, guard, images, info, llama, log, metrics, page, responses, tokens};
 
 pub(crate) fn router(server: &'static Server) -> Router {
     let count_chat = answer(|model, body| tokens::count(model, chat::completion(model, body)?));
@@ -30,6 +30,7 @@ pub(crate) fn router(server: &'static Server) -> Router {
         .route("/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/rerank", embed(rerank::decode))
         .route("/reranking", embed(rerank::decode))
+        .route("/images/generations", post(images::generate))
         .route("/models", get(info::models));
     Router::new()
         .nest("/v1", openai.clone())

@@ -17,7 +17,7 @@
             foreign make-foreign define-foreign call-with-pointer after-call call-with-progress
             handle-type models handle? set-handle-printer! close! weigh!
             as through in-list raw out pointer-at
-            u32 i64 size f32 f64 flag text handle maybe
+            u32 u64 i64 size f32 f64 flag text handle maybe
             utf-8 new-handle new-text take-bytes
             struct options sampling device))
 
@@ -145,6 +145,7 @@
       identity))
 
 (define u32 (integers uint32 0 (ash 1 32)))
+(define u64 (integers uint64 0 (ash 1 64)))
 (define i64 (integers int64 (- (ash 1 63)) (ash 1 63)))
 (define size (integers size_t 0 (ash 1 (* 8 (sizeof size_t)))))
 (define f32 (as float "a real number" real? exact->inexact))

@@ -25,7 +25,7 @@ const HEAD: &str = "\
 #define WHIPCRACK_H";
 
 /// In the order of reading.
-const SOURCES: [&str; 15] = [
+const SOURCES: [&str; 16] = [
     "status",
     "pointers",
     "log",
@@ -41,6 +41,7 @@ const SOURCES: [&str; 15] = [
     "tensor",
     "weights",
     "runtime",
+    "diffusion",
 ];
 
 pub fn text() -> String {
@@ -91,7 +92,7 @@ fn declaration(&Parameter { name, kind, .. }: &Parameter) -> String {
         Kind::Optional => format!("const whip_tensor *optional_{name}"),
         Kind::Tensors => format!("const whip_tensor *const *{name}, size_t count"),
         Kind::Int => format!("int64_t {name}"),
-        Kind::Ints => format!("const int64_t *{name}, size_t count"),
+        Kind::Ints => format!("const int64_t *{name}, size_t {name}_count"),
         Kind::Float => format!("float {name}"),
         Kind::Flag => format!("uint8_t {name}"),
         Kind::Type => format!("whip_type {name}"),

@@ -7,6 +7,7 @@ mod conform;
 mod convert;
 mod devices;
 mod embed;
+mod image;
 mod inspect;
 mod logits;
 mod manual;
@@ -39,6 +40,8 @@ pub enum Command {
     Serve(serve::Serve),
     /// Print the vectors of texts as JSON, or rank texts for a query
     Embed(embed::Embed),
+    /// Make an image from a text, or run a ComfyUI workflow
+    Image(image::Image),
     /// List, download and remove the models on this machine
     #[command(subcommand)]
     Models(models::Models),
@@ -78,6 +81,7 @@ impl Command {
             Self::Chat(command) => command.run(out),
             Self::Serve(command) => command.run(),
             Self::Embed(command) => command.run(out),
+            Self::Image(command) => command.run(out),
             Self::Models(command) => command.run(out),
             Self::Convert(command) => command.run(),
             Self::Tokenize(command) => command.run(out),

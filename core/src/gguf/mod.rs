@@ -63,6 +63,12 @@ impl Gguf {
         gguf.map_err(|cause| cause.in_file(path))
     }
 
+    /// What a file of these would hold. Their names must differ.
+    pub fn new(metadata: Metadata, tensors: Vec<Tensor>) -> Self {
+        let by_name = tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
+        Self { version: 3, metadata, tensors, by_name, unsupported: Vec::new() }
+    }
+
     /// Parses a file's contents.
     pub fn from_bytes(bytes: Bytes) -> Result<Self, Error> {
         read::parse(&bytes)

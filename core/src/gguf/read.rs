@@ -58,8 +58,7 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Gguf, Error> {
             Err(id) => unsupported.push(Unsupported { name, type_name: type_name(id) }),
         }
     }
-    let by_name = tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
-    Ok(Gguf { version, metadata, tensors, by_name, unsupported })
+    Ok(Gguf { version, unsupported, ..Gguf::new(metadata, tensors) })
 }
 
 /// Reads the magic number and the version.

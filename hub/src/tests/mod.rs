@@ -15,7 +15,7 @@ use whipcrack_core::gguf::Gguf;
 
 use self::checkpoint::Checkpoint;
 use self::server::Hub;
-use super::{Gate, Settings, fetch_with, projector_with};
+use super::{Gate, Settings, fetch_with, pipeline_with, projector_with};
 
 const MODEL: &str = "m-Q4_K_M.gguf";
 
@@ -337,4 +337,28 @@ fn a_projector_is_fetched_in_f16_and_found_again_offline() {
     crate::local::all(&settings)[0].remove().unwrap();
     assert!(!online.unwrap().exists(), "it goes with the last model");
     assert_eq!(fetch(&World::of(&[MODEL])), None);
+}
+
+#[test]
+fn a_pipeline_is_fetched_without_its_variants_and_only_if_it_is_z_image() {
+    let fetch = |world: &World| {
+        let settings = Settings::new(|name| world.variables.get(name).cloned()).unwrap();
+        pipeline_with(&settings, "owner/model", &mut |_, _, _| {})
+    };
+    let mut world = World::of(&[
+        "vae/a.safetensors",
+        "vae/a.fp16.safetensors",
+        "assets/b.json",
+        "model_index.json",
+    ]);
+    assert!(fetch(&world).unwrap_err().to_string().contains("no Z-Image"));
+    assert_eq!(world.hub().downloads.len(), 1);
+
+    let mut files = world.hub().files.clone();
+    files[3].1 = br#"{"_class_name": "ZImagePipeline"}"#.into();
+    world = World::new(files);
+    let folder = fetch(&world).unwrap();
+    assert!(folder.join("vae/a.safetensors").is_file() && world.hub().downloads.len() == 2);
+    world.variables.insert("HF_HUB_OFFLINE", "1".into());
+    assert_eq!(fetch(&world).unwrap(), folder);
 }

@@ -20,7 +20,7 @@ use whipcrack_text::read_text;
 
 /// The folder that describes a checkpoint.
 #[derive(Clone, Copy)]
-pub struct Folder<'a>(&'a Path);
+pub struct Folder<'a>(pub &'a Path);
 
 /// Reads the checkpoint in `folder`, taking its tensors from `src`: that folder, or a file in it.
 pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error> {
@@ -30,7 +30,17 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     });
     let (src, folder) = (if is_shard { folder } else { src }, Folder(folder));
     let json: Value = folder.required("config.json")?;
-    let (family, dialect) = family(&json)?;
+    family(&json)?;
+    describe(folder, &json, safetensors::open(src)?)
+}
+
+/// The same for tensors and a configuration at hand. The folder has the rest.
+pub fn describe(
+    folder: Folder,
+    json: &Value,
+    tensors: Vec<Tensor>,
+) -> Result<(Metadata, Vec<Weight>), Error> {
+    let (family, dialect) = family(json)?;
     let mut metadata = Metadata::default();
     metadata.insert("general.architecture", family.architecture);
     if let Some(name) = folder.model_name() {
@@ -38,14 +48,14 @@ pub fn read(folder: &Path, src: &Path) -> Result<(Metadata, Vec<Weight>), Error>
     }
     let keys = &mut Keys { family: family.architecture, metadata: &mut metadata };
     if matches!(family.pattern, Pattern::Encoder) {
-        let weights = bert::read(folder, safetensors::open(src)?, keys)?;
+        let weights = bert::read(folder, tensors, keys)?;
         return Ok((metadata, weights));
     }
 
-    let mut json = language_model(&json, (dialect.defaults)());
+    let mut json = language_model(json, (dialect.defaults)());
     // A decoder can still generate, whatever else its folder makes of it.
     let is_embedder = pooling::describe(folder, keys).unwrap_or(false);
-    let unused = Tensors::new(safetensors::open(src)?)?;
+    let unused = Tensors::new(tensors)?;
     if is_embedder && !unused.has("lm_head") {
         json["tie_word_embeddings"] = true.into();
     }

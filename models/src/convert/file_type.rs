@@ -22,6 +22,8 @@ const KEPT: &[&str] = &[
     "cls.",
     "conv1d",
     "shortconv.conv",
+    "_embedder.",
+    "final_layer.",
 ];
 
 /// What a file's weights are stored as: one format for most, and finer ones where it matters.

@@ -8,6 +8,8 @@ mod checkpoint;
 mod config;
 mod deepseek;
 mod dialect;
+#[doc(hidden)]
+pub mod diffusion;
 mod error;
 mod experts;
 mod file_type;
@@ -108,6 +110,9 @@ fn is_part_of(src: &Path, out: &Path) -> bool {
 }
 
 fn read(src: &Path) -> Result<(Metadata, Vec<Weight>), Error> {
+    if let Some(part) = diffusion::convertible(src)? {
+        return Ok(part);
+    }
     if let Some(folder) = checkpoint_folder(src) {
         return checkpoint::read(folder, src);
     }

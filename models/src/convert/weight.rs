@@ -103,6 +103,22 @@ impl Weight {
         Ok(out)
     }
 
+    /// As a tensor in memory, which shares the source's bytes if it can. FP8 becomes BF16.
+    pub fn into_tensor(self) -> Result<Tensor, Error> {
+        let stored = match (&self.storage, self.half, self.interleave) {
+            (Storage::Rows(parts), None, None) if parts.len() == 1 => Some(&parts[0].tensor),
+            _ => None,
+        };
+        let (format, data) = match stored {
+            Some(tensor) if tensor.format == self.format => (self.format, tensor.data.clone()),
+            _ => {
+                let format = if stored.is_some() { &BF16 } else { self.format };
+                (format, Bytes::new(self.encode(0..self.rows(), format)?))
+            }
+        };
+        Ok(Tensor { name: self.name, format, shape: self.shape, data })
+    }
+
     /// Applies `f` to every value, which leaves the tensor in memory as F32.
     pub fn map(&mut self, f: impl Fn(f32) -> f32) {
         let bytes = Vec::from_iter((0..self.rows()).flat_map(|row| self.row(row)));

@@ -13,6 +13,7 @@ mod pooling;
 mod recurrent;
 mod rope;
 mod sight;
+mod whole;
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -34,6 +35,7 @@ use whipcrack_core::gguf::Gguf;
 use whipcrack_core::graph::{Builder, Dim, Element, NodeId, Reduction, Shape, Value};
 use whipcrack_core::plan::Role;
 use whipcrack_core::tensor::Tensor;
+pub use whole::Visible;
 
 /// The rows of a batch.
 #[derive(Clone, Copy)]
@@ -216,6 +218,11 @@ impl<'g> Forward<'g> {
         let hidden = self.norm(norm, self.output_rows(x))?;
         self.head_input.set(Some(hidden.id));
         self.linear(self.head_name(), hidden, self.config.vocabulary)
+    }
+
+    /// The result of the last layer, if the equations have come so far.
+    pub fn last_layer(&self) -> Option<Value<'g>> {
+        self.last_layer.get().map(|id| Value { builder: self.g, id })
     }
 
     /// What the head has projected, if the equations have come so far.

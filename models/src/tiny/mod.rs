@@ -1,6 +1,7 @@
 //! Tiny models with random weights.
 
 mod bert;
+mod diffusion;
 mod experts;
 mod projector;
 mod variants;
@@ -9,6 +10,7 @@ use whipcrack_core::formats::{BF16, F32, Format, Q3_K, Q4_0, Q4_K, Q5_0, Q5_K, Q
 use whipcrack_core::gguf::{self, Metadata, Value};
 use whipcrack_core::tensor::Tensor;
 
+pub use self::diffusion::tiny_pipeline;
 pub use self::projector::tiny_projector;
 use crate::random::random_tensor;
 

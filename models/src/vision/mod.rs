@@ -32,8 +32,6 @@ pub mod state {
     pub const PLACES: [&str; 2] = ["x", "y"];
     /// The image's columns and rows of patches.
     pub const GRID: &str = "grid";
-    /// The pages of the cache, in order.
-    pub const PAGES: &str = "pages";
     /// Each token's row for the language model.
     pub const OUTPUT: &str = "output";
 }

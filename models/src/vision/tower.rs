@@ -3,17 +3,12 @@
 use whipcrack_core::Error;
 use whipcrack_core::expr::Prim;
 use whipcrack_core::gguf::Gguf;
-use whipcrack_core::graph::{
-    Attention, Builder, Dim, Element, Op, Operand, PAGE, Reduction, Shape, Value,
-};
+use whipcrack_core::graph::{Builder, Dim, Element, Reduction, Shape, Value};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::tensor::{Bytes, Tensor};
 
 use super::{Vision, state};
-use crate::forward::Rope;
-
-/// Attention takes heads whose size is a multiple of this.
-const HEAD_STEP: usize = 16;
+use crate::forward::{Rope, Visible};
 
 pub(super) struct Tower<'g> {
     pub vision: &'g Vision,
@@ -105,29 +100,11 @@ impl<'g> Tower<'g> {
     }
 
     /// Attention of every patch to all, as one row of heads. The layers take turns in one cache.
-    pub fn attend(&self, [queries, keys, values]: [Value<'g>; 3], scale: f32) -> Value<'g> {
-        let (g, pages) = (self.g, self.vision.most_patches().div_ceil(PAGE));
-        let store = |name: &str, heads: Value<'g>| {
-            let heads = heads.padded(HEAD_STEP);
-            let shape = Shape::fixed(&[pages * PAGE, self.vision.heads, heads.width()]);
-            g.state(name, Element::F16, shape).scatter(g.iota(self.rows), heads).id
-        };
-        let each = |value: Value<'g>| value.expand(Shape::new(self.rows, &[])).id;
-        let attention = Attention {
-            queries: queries.padded(HEAD_STEP).id,
-            keys: store("keys", keys),
-            values: store("values", values),
-            pages: g.state(state::PAGES, Element::U32, Shape::fixed(&[1, pages])).id,
-            sequences: each(0_u32.value(g)),
-            positions: each(self.grid[0] * self.grid[1] - 1_u32),
-            starts: None,
-            scale,
-            cap: None,
-            window: None,
-            sinks: None,
-        };
-        let heads = g.push(Op::Attention(attention)).slice(2, 0..self.head_size());
-        heads.reshape_rows(&[self.vision.width])
+    pub fn attend(&self, heads: [Value<'g>; 3], scale: f32) -> Value<'g> {
+        let (last, capacity) = (self.grid[0] * self.grid[1] - 1_u32, self.vision.most_patches());
+        Visible { first: None, last, capacity }
+            .attend("", heads, scale)
+            .reshape_rows(&[self.vision.width])
     }
 
     /// The rows of each token's patches, side by side.

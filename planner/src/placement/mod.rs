@@ -66,6 +66,13 @@ pub fn is_cacheable(routing: &Routing, weights: &Buffer) -> bool {
 }
 
 impl Placement {
+    /// A finished plan, with all its weights in host memory.
+    pub fn streamed(plan: &Plan) -> Result<Arc<Plan>, Error> {
+        let weights = plan.buffers.iter().filter_map(|buffer| buffer.home.packed());
+        Self { pinned: weights.map(|(tensor, _)| tensor.name.clone()).collect(), ..Self::default() }
+            .apply(plan)
+    }
+
     /// A finished plan, with its weights so placed.
     pub fn apply(&self, plan: &Plan) -> Result<Arc<Plan>, Error> {
         let mut buffers = plan.buffers.clone();

@@ -55,7 +55,8 @@ pub(super) fn embedding(model: &Model, layout: &Layout, pooling: Pooling) -> Res
     let file = (&*model.gguf, &model.config);
     let forward = Forward::new(file, layout, Role::Prompt, Rows::from_host(g))?;
     let result = equations(model, &forward)?;
-    let hidden = forward.head_input().unwrap_or(result);
+    let hidden =
+        if model.is_tapped { forward.last_layer() } else { forward.head_input() }.unwrap_or(result);
     let output = if pooling == Pooling::Rank { forward.classify(hidden)? } else { hidden };
     g.state(state::HIDDEN, Element::F32, output.shape()).assign(output);
     adapted(model, g.finish(None)?)

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use whipcrack_core::backend::{Backend, Capabilities, Executor};
-use whipcrack_core::graph::{Counts, PAGE};
+use whipcrack_core::graph::Counts;
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{Home, Memory, Plan};
+use whipcrack_core::plan::{Memory, Plan};
 use whipcrack_models::vision::{Vision, state};
 use whipcrack_planner::{Placement, Planner};
 
@@ -46,9 +46,7 @@ impl EncoderPlan {
         if !self.backend.can_pin() {
             return Ok(None);
         }
-        let name = |home: &Home| Some(home.packed()?.0.name.clone());
-        let pinned = self.plans[0].buffers.iter().filter_map(|buffer| name(&buffer.home)).collect();
-        let plan = Placement { pinned, ..Placement::default() }.apply(&self.plans[0])?;
+        let plan = Placement::streamed(&self.plans[0])?;
         Ok(Some(Self { plans: [plan], ..self.clone() }))
     }
 
@@ -62,10 +60,8 @@ impl EncoderPlan {
     }
 
     pub fn load(&self) -> Result<Encoder, Error> {
-        let (mut executor, vision) =
+        let (executor, vision) =
             (self.backend.load(&self.plans, &|_| ())?, self.projector.vision.clone());
-        let pages = Vec::from_iter(0..vision.most_patches().div_ceil(PAGE) as u32);
-        executor.write(state::PAGES, 0, &pages)?;
         Ok(Encoder { executor, vision, kept: VecDeque::new(), runs: 0 })
     }
 }

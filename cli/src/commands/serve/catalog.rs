@@ -21,7 +21,8 @@ pub struct Models {
 impl Models {
     pub fn new(flags: Serve) -> Result<Self> {
         let source = &flags.setup.source;
-        let sole = source.is_given().then(|| source.path()).transpose()?;
+        let sole =
+            (source.is_given() && !flags.makes_images()).then(|| source.path()).transpose()?;
         if let Some(folder) = &flags.models_dir {
             ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         }
@@ -30,6 +31,9 @@ impl Models {
 
     /// Loads the only model, or says how many there are to choose from.
     pub fn start(&self) -> Result<Option<Sole>> {
+        if self.flags.makes_images() {
+            return Ok(None);
+        }
         let Some(path) = &self.sole else {
             let count = self.listed().len();
             ensure!(
@@ -50,6 +54,9 @@ impl Models {
     }
 
     fn listed(&self) -> Vec<Local> {
+        if self.flags.makes_images() {
+            return Vec::new();
+        }
         match &self.flags.models_dir {
             Some(folder) => hub::in_folder(folder),
             None => hub::local().unwrap_or_default(),

@@ -15,6 +15,7 @@ use self::catalog::Models;
 use self::defaults::Defaults;
 use crate::answer::{Length, TemplateFlags};
 use crate::args::Setup;
+use crate::diffusion::{self, Networks};
 use crate::embedding::EmbeddingFlags;
 use crate::log;
 use crate::sampling::SamplingFlags;
@@ -108,11 +109,16 @@ pub struct Serve {
     embedding: EmbeddingFlags,
     #[command(flatten)]
     vision: VisionFlags,
+    /// Make images at /v1/images/generations, with the diffusers folder of -m or -hf, and run no other model
+    #[arg(long, conflicts_with = "models_dir", help_heading = "Images")]
+    diffusion: bool,
+    #[command(flatten)]
+    networks: Networks,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let (policy, Self { host, port, .. }) = (self.policy()?, &self);
+        let (mut policy, Self { host, port, .. }) = (self.policy()?, &self);
         let listener = TcpListener::bind((host.as_str(), *port)).map_err(|error| {
             anyhow!(
                 "cannot listen on {host}, port {port}: {error}; choose another --host or --port"
@@ -122,11 +128,20 @@ impl Serve {
         if !address.ip().is_loopback() && policy.api_keys.is_empty() {
             tracing::warn!("anyone who can reach {address} can use the model; set --api-key");
         }
+        if self.makes_images() {
+            let source = &self.setup.source;
+            let files = self.networks.files(source.model.as_deref(), source.hf_repo.as_deref())?;
+            policy.pipeline = Some(diffusion::start(&files, &self.setup.hardware)?.into());
+        }
         let models = Models::new(self)?;
         let sole = models.start()?;
         eprintln!("listening on http://{address}");
         log::detach()?;
         Ok(hosting::serve(listener, models, policy, sole)?)
+    }
+
+    fn makes_images(&self) -> bool {
+        self.diffusion || self.networks.is_given()
     }
 
     fn policy(&self) -> Result<Policy> {

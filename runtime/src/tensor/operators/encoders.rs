@@ -1,11 +1,10 @@
 //! The layers of large encoders, on the kernels that run the models.
 
 use whipcrack_core::expr::{Prim, Type};
-use whipcrack_core::graph::{
-    Attention, Dim, Element, MAX_EXPERTS, Op, Operand, PAGE, Shape, Value,
-};
+use whipcrack_core::graph::{Dim, MAX_EXPERTS, Op, Operand, Shape, Value};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::tensor::Tensor as Constant;
+use whipcrack_models::forward::Visible;
 
 use super::axes::{self, as_rows, count, iota, shaped};
 use super::experts::{MAX_GROUPS, in_batches};
@@ -14,8 +13,6 @@ use super::math::Terms;
 use super::{Checked, require};
 use crate::tensor::Scope;
 
-/// Attention's kernels take heads of a multiple of this.
-const HEAD_STEP: usize = 16;
 /// The most rows of attention, whose numbers pass through floats.
 const MAX_ROWS: usize = 1 << 24;
 
@@ -159,18 +156,15 @@ pub fn flash_attention<'g>(
     is_causal: bool,
     scale: f32,
 ) -> Checked<Value<'g>> {
-    let (Some([rows, _, size]), Some([entries, kv_heads, key_size])) =
-        (lengths(queries), lengths(keys))
+    let (Some([rows, _, size]), Some([entries, _, key_size])) = (lengths(queries), lengths(keys))
     else {
         return Err("it needs rows of heads, which are not a model's tokens");
     };
     require(keys.shape() == values.shape() && key_size == size, "the head sizes differ")?;
     require(rows.max(entries) <= MAX_ROWS, "it takes up to 16777216 rows")?;
     require(rows <= entries || !is_causal, "a causal row needs a key of its own")?;
-    let (g, name, pages) = (scope.g, scope.next_recurrence(), entries.div_ceil(PAGE));
-    let each = |number: usize| number.value(g).expand(Shape::fixed(&[rows]));
-
-    let (mut starts, mut ends) = (None, each(entries - 1));
+    let g = scope.g;
+    let mut visible = Visible { first: None, last: (entries - 1).value(g), capacity: entries };
     if !sequences.is_empty() {
         let lens = sequences.iter().map(|&len| axes::lengths(&[len]).map(|len| len[0]));
         let (lens, mut ranges) = (lens.collect::<Checked<Vec<_>>>()?, Vec::new());
@@ -185,27 +179,11 @@ pub fn flash_attention<'g>(
         let name = format!("ranges of {sequences:?}");
         let ranges = g.constant(&Constant::from_f32(name, &[rows, 2], ranges.as_flattened()));
         let column = |n: usize| reshaped(ranges.slice(1, n..n + 1), &[rows]).cast(Type::U32);
-        (starts, ends) = (Some(column(0).id), column(1));
+        (visible.first, visible.last) = (Some(column(0)), column(1));
     }
-    let table = g.state(format!("{name}pages"), Element::U32, Shape::fixed(&[1, pages]));
-    let table = table.assign(reshaped(iota(g, pages), &[1, pages]));
-    let store = |side: &str, heads: Value<'g>| {
-        let heads = heads.float().padded(HEAD_STEP);
-        let shape = Shape::fixed(&[pages * PAGE, kv_heads, heads.width()]);
-        g.state(format!("{name}{side}"), Element::F16, shape).scatter(iota(g, entries), heads).id
-    };
-    let attention = Attention {
-        queries: queries.float().padded(HEAD_STEP).id,
-        keys: store("keys", keys),
-        values: store("values", values),
-        pages: table.id,
-        sequences: each(0).id,
-        positions: if is_causal { iota(g, rows) + (entries - rows) } else { ends }.id,
-        starts,
-        scale: scale_for(queries, scale),
-        cap: None,
-        window: None,
-        sinks: None,
-    };
-    Ok(g.push(Op::Attention(attention)).slice(2, 0..size))
+    if is_causal {
+        visible.last = iota(g, rows) + (entries - rows);
+    }
+    let heads = [queries, keys, values].map(Terms::float);
+    Ok(visible.attend(&scope.next_recurrence(), heads, scale_for(queries, scale)))
 }
