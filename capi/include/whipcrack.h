@@ -831,13 +831,15 @@ void whip_pipeline_free(whip_pipeline *pipeline);
 // The tensor operators. Each checks its operands, and computes nothing.
 
 // Floats that are all zero.
-whip_status whip_op_zeros(const int64_t *shape, size_t count, whip_tensor **result);
+whip_status whip_op_zeros(const int64_t *shape, size_t shape_count, whip_tensor **result);
 
 // Floats that are all one.
-whip_status whip_op_ones(const int64_t *shape, size_t count, whip_tensor **result);
+whip_status whip_op_ones(const int64_t *shape, size_t shape_count, whip_tensor **result);
 
 // Floats that are all `value`.
-whip_status whip_op_full(const int64_t *shape, size_t count, float value, whip_tensor **result);
+whip_status whip_op_full(const int64_t *shape, size_t shape_count,
+                         float value,
+                         whip_tensor **result);
 
 // The integers from zero up to `end`.
 whip_status whip_op_arange(int64_t end, whip_tensor **result);
@@ -973,50 +975,50 @@ whip_status whip_op_tril(const whip_tensor *x, int64_t diagonal, whip_tensor **r
 
 // The sum over some axes, or over all if none is named.
 whip_status whip_op_sum(const whip_tensor *x,
-                        const int64_t *dim, size_t count,
+                        const int64_t *dim, size_t dim_count,
                         uint8_t keepdim,
                         whip_tensor **result);
 
 // The mean, over axes as for `sum`.
 whip_status whip_op_mean(const whip_tensor *x,
-                         const int64_t *dim, size_t count,
+                         const int64_t *dim, size_t dim_count,
                          uint8_t keepdim,
                          whip_tensor **result);
 
 // The variance, over axes as for `sum`. It divides by their length minus `correction`.
 whip_status whip_op_var(const whip_tensor *x,
-                        const int64_t *dim, size_t count,
+                        const int64_t *dim, size_t dim_count,
                         int64_t correction,
                         uint8_t keepdim,
                         whip_tensor **result);
 
 // The largest, over axes as for `sum`.
 whip_status whip_op_amax(const whip_tensor *x,
-                         const int64_t *dim, size_t count,
+                         const int64_t *dim, size_t dim_count,
                          uint8_t keepdim,
                          whip_tensor **result);
 
 // The smallest, over axes as for `sum`.
 whip_status whip_op_amin(const whip_tensor *x,
-                         const int64_t *dim, size_t count,
+                         const int64_t *dim, size_t dim_count,
                          uint8_t keepdim,
                          whip_tensor **result);
 
 // `log(sum(exp(x)))` without overflow, over axes as for `sum`.
 whip_status whip_op_logsumexp(const whip_tensor *x,
-                              const int64_t *dim, size_t count,
+                              const int64_t *dim, size_t dim_count,
                               uint8_t keepdim,
                               whip_tensor **result);
 
 // Whether any is true, over axes as for `sum`.
 whip_status whip_op_any(const whip_tensor *x,
-                        const int64_t *dim, size_t count,
+                        const int64_t *dim, size_t dim_count,
                         uint8_t keepdim,
                         whip_tensor **result);
 
 // Whether all are true, over axes as for `sum`.
 whip_status whip_op_all(const whip_tensor *x,
-                        const int64_t *dim, size_t count,
+                        const int64_t *dim, size_t dim_count,
                         uint8_t keepdim,
                         whip_tensor **result);
 
@@ -1041,7 +1043,7 @@ whip_status whip_op_argtopk(const whip_tensor *x, int64_t k, int64_t dim, whip_t
 
 // The same elements in another shape. One length may be -1, for whatever is left.
 whip_status whip_op_reshape(const whip_tensor *x,
-                            const int64_t *shape, size_t count,
+                            const int64_t *shape, size_t shape_count,
                             whip_tensor **result);
 
 // `x` with the axes from `start_dim` to `end_dim`, inclusive, merged into one.
@@ -1058,7 +1060,7 @@ whip_status whip_op_squeeze(const whip_tensor *x, int64_t dim, whip_tensor **res
 
 // `x` broadcast to a shape, in which -1 keeps a length.
 whip_status whip_op_expand(const whip_tensor *x,
-                           const int64_t *shape, size_t count,
+                           const int64_t *shape, size_t shape_count,
                            whip_tensor **result);
 
 // `x` with two axes exchanged.
@@ -1069,7 +1071,7 @@ whip_status whip_op_transpose(const whip_tensor *x,
 
 // `x` with its axes in another order.
 whip_status whip_op_permute(const whip_tensor *x,
-                            const int64_t *dims, size_t count,
+                            const int64_t *dims, size_t dims_count,
                             whip_tensor **result);
 
 // The entries of an axis from `start` up to `end`. As in Python, a negative bound counts from
@@ -1241,9 +1243,9 @@ whip_status whip_op_matmul_f16(const whip_tensor *a, const whip_tensor *b, whip_
 whip_status whip_op_conv2d(const whip_tensor *x,
                            const whip_tensor *weight,
                            const whip_tensor *optional_bias,
-                           const int64_t *stride, size_t count,
-                           const int64_t *padding, size_t count,
-                           const int64_t *dilation, size_t count,
+                           const int64_t *stride, size_t stride_count,
+                           const int64_t *padding, size_t padding_count,
+                           const int64_t *dilation, size_t dilation_count,
                            int64_t groups,
                            whip_tensor **result);
 
@@ -1264,7 +1266,7 @@ whip_status whip_op_group_norm(const whip_tensor *x,
 whip_status whip_op_flash_attention(const whip_tensor *query,
                                     const whip_tensor *key,
                                     const whip_tensor *value,
-                                    const int64_t *lengths, size_t count,
+                                    const int64_t *lengths, size_t lengths_count,
                                     uint8_t is_causal,
                                     float scale,
                                     whip_tensor **result);
