@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const SKELETONS: [&str; 18] = [
+const SKELETONS: [&str; 19] = [
     "admit",
     "argmax",
     "batch",
+    "cutoff",
     "delta_chunks",
     "delta_scan",
     "delta_steps",

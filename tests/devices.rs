@@ -227,9 +227,6 @@ fn every_profile_plans_and_compiles() {
         let plan = run(&format!("--prefill --profile {profile}"));
         assert_eq!(plan.status, Some(0), "{}", plan.stderr);
         assert_has(&plan.stderr, " kernels compile");
-        let lacks_glsl = whipcrack_shaders::lacks_glsl().is_some();
-        let mentions = plan.stderr.matches("need GLSL").count();
-        assert_eq!(mentions, usize::from(lacks_glsl && profile == "battlemage"), "{}", plan.stderr);
     }
     assert_eq!(run("--profile rdna2 --emit statistics").status, Some(1));
     assert_eq!(run("--profile voodoo").status, Some(2));

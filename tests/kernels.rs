@@ -21,7 +21,7 @@ use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_engine::{Model, Options, conform};
 use whipcrack_lowering::Lowering;
 use whipcrack_planner::Planner;
-use whipcrack_shaders::{Launch, Target, compile, lacks_glsl, launches};
+use whipcrack_shaders::{Launch, Target, compile, launches};
 
 use crate::support::{Outcome, Run, Skipped, always, devices_of, file_of, tiny_file, trial};
 
@@ -48,12 +48,7 @@ const SHARED_BYTES: usize = 32 << 10;
 
 pub fn trials() -> Vec<Trial> {
     let for_target = |(name, profile, disabled): (&str, &'static str, &'static [&str])| {
-        let needs_glsl = ["nvidia_int8", "battlemage"].contains(&name);
-        let kernels =
-            Arc::new(LazyLock::new(move || match needs_glsl.then(lacks_glsl).flatten() {
-                Some(why) => Err(Skipped(why.into())),
-                None => Ok(kernels(&target(profile, disabled))),
-            }));
+        let kernels = Arc::new(LazyLock::new(move || kernels(&target(profile, disabled))));
         let checks: [(&str, Check); 3] = [
             ("pass_spirv_val", pass_spirv_val),
             ("fit_shared_memory", fit),
@@ -61,9 +56,7 @@ pub fn trials() -> Vec<Trial> {
         ];
         checks.map(|(what, check)| {
             let kernels = kernels.clone();
-            trial(format!("kernels::{name}::{what}"), move || {
-                check(kernels.as_deref().map_err(Skipped::clone)?)
-            })
+            trial(format!("kernels::{name}::{what}"), move || check(&kernels))
         })
     };
     let others = [

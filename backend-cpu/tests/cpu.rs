@@ -84,7 +84,7 @@ fn load(
     role: Role,
     disabled: &[String],
 ) -> Box<dyn Executor> {
-    let capacity = Counts { tokens: TOKENS, outputs: 0, sampled: 0 };
+    let capacity = Counts::greedy(TOKENS, 0);
     let plan =
         Planner::new(backend.capabilities().clone(), disabled).plan(graph.clone(), role, capacity);
     let mut executor = backend.load(&[plan.unwrap()], &|_| ()).unwrap();
@@ -106,7 +106,7 @@ fn logits(mut executor: Box<dyn Executor>, chunk: usize) -> Vec<f32> {
         write("positions", &|p| p);
         write("tokens", &|p| p * 30 % VOCABULARY as u32);
         write("cells", &|p| PAGES[(p / page) as usize] * page + p % page);
-        executor.submit(0, Counts { tokens: positions.len(), outputs: 0, sampled: 0 }).unwrap();
+        executor.submit(0, Counts::greedy(positions.len(), 0)).unwrap();
         assert!(!executor.wait().unwrap().contains(&NO_PICK));
         executor.read("logits", 0, cast_slice_mut(logits)).unwrap();
     }
@@ -150,7 +150,7 @@ fn wild_indices_stay_inside_their_buffers() {
         let mut executor = load(&Cpu::new(Some(2)), &graph, Role::Decode, &[]);
         for index in [1 << 20, u32::MAX] {
             executor.write(state, 0, &[index]).unwrap();
-            executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
+            executor.submit(0, Counts::greedy(1, 0)).unwrap();
             assert_eq!(executor.wait().unwrap().len(), 1);
         }
     }
@@ -165,7 +165,7 @@ fn finite_values_saturate_as_f16() {
     let graph = g.finish(None).unwrap();
     for cpu in [Cpu::new(Some(1)), Cpu::portable(Some(1))] {
         let (mut executor, mut out) = (load(&cpu, &graph, Role::Decode, &[]), [0.0_f32; 3]);
-        executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
+        executor.submit(0, Counts::greedy(1, 0)).unwrap();
         executor.read("out", 0, cast_slice_mut(&mut out)).unwrap();
         assert_eq!(out, [65504.0, -65504.0, f32::INFINITY]);
     }

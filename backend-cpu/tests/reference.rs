@@ -142,7 +142,7 @@ fn argmax_picks_the_first_of_a_finite_row() {
         executor.submit(0, ONE).unwrap();
         assert_eq!(executor.wait().unwrap(), [pick]);
     }
-    executor.submit(0, Counts { tokens: 1, outputs: 0, sampled: 0 }).unwrap();
+    executor.submit(0, Counts::greedy(1, 0)).unwrap();
     assert!(executor.wait().unwrap().is_empty());
 }
 

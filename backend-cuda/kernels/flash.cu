@@ -1,18 +1,23 @@
-// Flash attention for prefill, on mma.sync.
+// Flash attention for prefill, on mma.sync or, with WARPGROUPS, on wgmma.
 //
 // The queries of one KV head are numbered through the batch, GROUP for each row. A *team* of TEAM
 // warps keeps 16 of them, and their sums, in registers. Each of its warps has a part of the head's
 // dimensions for the scores, which they add up through shared memory, and a slice for the sums.
 // Keys and values are double-buffered in shared memory, KEYS at a time: one stage is copied
-// while the other is used.
+// while the other is used. For wgmma, a team is one warp, KEYS is 64, and a tile is made of panels.
 #include "heads.cuh"
+#include "wgmma.cuh"
 
-CONSTANT KEYS, TEAM;
+CONSTANT KEYS, TEAM, WARPGROUPS;
 
 constexpr u32 MAX_KEYS = 64;
 
-INLINE u32 key_stride() { return 2 * HEAD + 16; }
-INLINE u32 value_stride() { return 2 * TEAM * SLICE + 16; }
+INLINE u32 panels() { return ceil_div(HEAD, 64); }
+INLINE u32 stride(u32 dimensions) {
+    return WARPGROUPS ? panels() * ROW_BYTES : 2 * dimensions + 16;
+}
+INLINE u32 key_stride() { return stride(HEAD); }
+INLINE u32 value_stride() { return stride(TEAM * SLICE); }
 INLINE u8 *key_tile(u32 stage) {
     return shared_memory + stage * KEYS * (key_stride() + value_stride());
 }
@@ -71,27 +76,44 @@ struct Flash {
         }
     }
 
-    // Starts on a tile of a cache's dimensions from `offset` on. Quantized ones are decoded on the
-    // way.
-    DEVICE void copy_tile(u8 *to, u32 stride, Cache from, u32 offset, u32 page, u32 first) const {
-        const u32 pieces = stride / 16 - 1;
+    // Starts on a tile of `len` of a cache's dimensions from `offset` on. Quantized ones are
+    // decoded on the way.
+    DEVICE void copy_tile(u8 *tile, Cache from, u32 offset, u32 len, u32 page, u32 first) const {
+        const u32 pieces = len / 8;
         UNROLL
         for (u32 i = 0; i < ceil_div(KEYS * pieces, THREADS); i++) {
-            const u32 item = i * THREADS + thread();
-            const u32 key = item / pieces;
-            const u32 index = block_x() * HEAD + offset + item % pieces * 8;
+            const u32 item = i * THREADS + thread(), key = item / pieces, piece = item % pieces;
+            const u32 index = block_x() * HEAD + offset + piece * 8;
             const u8 *cell = from.cell(page, min(max(first + key, begin), last));
+            u8 *to = tile + (WARPGROUPS ? swizzled(piece / 8 * KEYS + key, piece % 8)
+                                        : key * stride(len) + piece * 16);
             if (key >= KEYS) continue;
             if (from.is_quantized()) {
-                at<Uint4>(to, key * stride + item % pieces * 16) = from.eight(cell, index);
+                *(Uint4 *)to = from.eight(cell, index);
             } else {
-                cp_async(to + key * stride + item % pieces * 16, from.element(cell, index));
+                cp_async(to, from.element(cell, index));
             }
         }
     }
 
-    DEVICE void attend(u32 stage, u32 first, const u32 *own_last, bool on_edge) {
-        Float4 scores[MAX_KEYS / 8] = {};
+    // Calls `meanwhile` as early as does not hold the tensor cores up.
+    template <class Work>
+    DEVICE void score_keys(u32 stage, Float4 *scores, Work meanwhile) const {
+        if (WARPGROUPS) {
+            wgmma_fence();
+            UNROLL
+            for (u32 k = 0; k < HEAD / 16; k++) {
+                const u64 keys = descriptor(key_tile(stage) + k / 4 * KEYS * ROW_BYTES) + k % 4 * 2;
+                wgmma_async((float *)scores, queries[k], keys, k > 0, false);
+            }
+            wgmma_commit();
+            meanwhile();
+            wgmma_wait(0);
+            return pin((float *)scores, KEYS / 2);
+        }
+        meanwhile();
+        UNROLL
+        for (u32 n = 0; n < KEYS / 8; n++) scores[n] = 0;
         UNROLL
         for (u32 k = 0; k < part() / 16; k++) {
             UNROLL
@@ -104,6 +126,11 @@ struct Flash {
             }
         }
         if (TEAM > 1) add_parts(scores);
+    }
+
+    // Turns the scores into weights, and rescales the sums so far to match.
+    DEVICE void softmax(Float4 *scores, u32 first, const u32 *own_last, bool on_edge) {
+        float factors[2];
         UNROLL
         for (u32 r = 0; r < 2; r++) {
             const u32 visible = own_last[r] - first - lane() % 4 * 2;
@@ -124,28 +151,52 @@ struct Flash {
             float top = LOWEST;
             UNROLL
             for (u32 i = 0; i < KEYS / 4; i++) top = max(top, score(i));
-            const float factor = update_max(max_score[r], max_of_row(top));
-            weight[r] *= factor;
-            UNROLL
-            for (u32 i = 0; i < SLICE / 4; i++) sums[i / 2][2 * r + i % 2] *= factor;
+            factors[r] = update_max(max_score[r], max_of_row(top));
+            weight[r] *= factors[r];
             UNROLL
             for (u32 i = 0; i < KEYS / 4; i++) {
                 score(i) = exp2(score(i) - max_score[r]);
                 weight[r] += score(i);
             }
         }
+        // After the first few tiles, a maximum seldom moves.
+        if (!any_lane(factors[0] != 1.f || factors[1] != 1.f)) return;
+        UNROLL
+        for (u32 i = 0; i < SLICE / 2; i++) sums[i / 4][i % 4] *= factors[i % 4 / 2];
+    }
+
+    DEVICE void add_values(u32 stage, const Float4 *weights) {
+        Uint4 probabilities[MAX_KEYS / 16];
         UNROLL
         for (u32 k = 0; k < KEYS / 16; k++) {
-            const Float4 a = scores[2 * k], b = scores[2 * k + 1];
-            const Uint4 probabilities = {pack_f16(a.x, a.y), pack_f16(a.z, a.w), pack_f16(b.x, b.y),
-                                         pack_f16(b.z, b.w)};
+            const Float4 a = weights[2 * k], b = weights[2 * k + 1];
+            probabilities[k] = Uint4{pack_f16(a.x, a.y), pack_f16(a.z, a.w), pack_f16(b.x, b.y),
+                                     pack_f16(b.z, b.w)};
+        }
+        if (WARPGROUPS) {
+            // The last panel may have columns beyond the head, whose sums are dropped.
+            pin((float *)probabilities, KEYS / 4), pin((float *)sums, 32 * panels());
+            wgmma_fence();
+            UNROLL
+            for (u32 i = 0; i < KEYS / 16 * panels(); i++) {
+                const u32 k = i / panels(), panel = i % panels();
+                const u8 *values = value_tile(stage) + (panel * KEYS + 16 * k) * ROW_BYTES;
+                wgmma_async((float *)(sums + 8 * panel), probabilities[k], descriptor(values), true,
+                            true);
+            }
+            wgmma_commit();
+            wgmma_wait(0);
+            return pin((float *)sums, 32 * panels());
+        }
+        UNROLL
+        for (u32 k = 0; k < KEYS / 16; k++) {
             UNROLL
             for (u32 n = 0; n < SLICE / 8; n += 2) {
                 Uint4 values =
                     ldmatrix_trans(value_tile(stage) + (16 * k + lane() % 16) * value_stride() +
                                    2 * member() * SLICE + 16 * (n + lane() / 16));
-                sums[n] = mma_f16(probabilities, values.x, values.y, sums[n]);
-                sums[n + 1] = mma_f16(probabilities, values.z, values.w, sums[n + 1]);
+                sums[n] = mma_f16(probabilities[k], values.x, values.y, sums[n]);
+                sums[n + 1] = mma_f16(probabilities[k], values.z, values.w, sums[n + 1]);
             }
         }
     }
@@ -191,9 +242,9 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
     flash.begin = first_seen(frame, flash.row_of(flash.first_query()), least);
     pages += sequence(frame, 0) * TABLE;
     auto copy = [&](u32 stage, u32 page, u32 first) LAMBDA {
-        flash.copy_tile(key_tile(stage), key_stride(), key_cache(keys), 0, page, first);
-        flash.copy_tile(value_tile(stage), value_stride(), value_cache(values),
-                        block_z() * TEAM * SLICE, page, first);
+        flash.copy_tile(key_tile(stage), key_cache(keys), 0, HEAD, page, first);
+        flash.copy_tile(value_tile(stage), value_cache(values), block_z() * TEAM * SLICE,
+                        TEAM * SLICE, page, first);
     };
     const u32 start = flash.begin / KEYS * KEYS, first_page = pages[start / PAGE];
     if (EARLY_POSITIONS) await_inputs();
@@ -203,10 +254,15 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
     ROLLED
     for (u32 first = start, stage = 0; first <= last; first += KEYS, stage ^= 1) {
         cp_async_wait();
-        if (first + KEYS <= last) copy(stage ^ 1, next_page, first + KEYS);
-        next_page = pages[min(first + 2 * KEYS, last) / PAGE];
-        flash.attend(stage, first, own_last,
-                     first + KEYS - 1 > least || first < first_seen(frame, last_row, last));
+        if (WARPGROUPS) fence_shared();
+        Float4 scores[MAX_KEYS / 8];
+        flash.score_keys(stage, scores, [&]() LAMBDA {
+            if (first + KEYS <= last) copy(stage ^ 1, next_page, first + KEYS);
+            next_page = pages[min(first + 2 * KEYS, last) / PAGE];
+        });
+        flash.softmax(scores, first, own_last,
+                      first + KEYS - 1 > least || first < first_seen(frame, last_row, last));
+        flash.add_values(stage, scores);
     }
     __syncthreads();
     flash.finish_queries();

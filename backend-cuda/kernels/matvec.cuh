@@ -10,6 +10,8 @@ CONSTANT PARTIALS, WARP_PARTIALS;
 // A block computes BATCH rows, and a thread keeps DEPTH units of each operand in flight.
 CONSTANT BATCH, DEPTH;
 
+SKELETON u32 column_block() { return block_x(); }
+
 // Adds one unit to a sum. `w` and `x` are the factors of its `Codes` and of its `BlockQ8`, and
 // `low` and `high` the integer dot products of its two sub-blocks. Unless those have scales of
 // their own, `high` includes `low`.

@@ -82,7 +82,7 @@ struct Mmq : Strips {
             if (item < TILE_M * pieces && has_row(item / pieces) &&
                 (UNITS % DEPTH == 0 || piece < row_pieces)) {
                 cp_async(to.input + item / pieces * input_stride() + item % pieces * 16,
-                         input + 16 * u64(input_row(item / pieces) * row_pieces + piece));
+                         input_piece(input, item / pieces, piece, input_unit() / 16));
             }
         }
     }

@@ -60,6 +60,9 @@ INLINE u32 warp() { return thread() / WARP; }
 INLINE u32 block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 INLINE u32 block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 INLINE u32 block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
+INLINE u32 grid_x() { return __nvvm_read_ptx_sreg_nctaid_x(); }
+INLINE u32 grid_y() { return __nvvm_read_ptx_sreg_nctaid_y(); }
+INLINE bool any_lane(bool holds) { return __nvvm_vote_any_sync(~0u, holds); }
 INLINE void sync_warp() { __nvvm_bar_warp_sync(~0u); }
 
 // On sm_90 a kernel starts while the one before it still runs. Until this returns it may read only

@@ -8,11 +8,21 @@
 #include "weights.cuh"
 
 // The block's last LOADERS warps bring the weights in.
-CONSTANT TILE_M, STRIPS, DEPTH, LOADERS;
+CONSTANT TILE_M, STRIPS, DEPTH, LOADERS, BAND_TILES;
 // The shared memory of the stages. A routed tile's pairs follow them.
 CONSTANT STAGES_BYTES;
+// The units in a row of the input. A row's activations may be gathered from several of those.
+CONSTANT INPUT_UNITS, IS_GATHERED;
+HOOK u32 gathered_row(Frame *, u32 row, u32 col);
 
 constexpr u32 STRIP = 32, MAX_LOADS = 4;
+
+// Blocks start in the order of the grid. They go down a band of tiles before they go across, so
+// that those which run together share their weights in the cache. Routed tiles share none.
+INLINE u32 band_start() { return EXPERTS ? block_y() : block_y() / BAND_TILES * BAND_TILES; }
+INLINE u32 band_height() { return EXPERTS ? 1 : min(BAND_TILES, grid_y() - band_start()); }
+INLINE u32 place_in_band() { return (block_y() - band_start()) * grid_x() + block_x(); }
+SKELETON u32 column_block() { return place_in_band() / band_height(); }
 
 INLINE u32 tile_n() { return STRIPS * STRIP; }
 INLINE u32 loader() { return (warp() - (THREADS / WARP - LOADERS)) % LOADERS; }
@@ -69,6 +79,7 @@ struct Strips {
     Frame *frame;
     // If they are routed, the rows are those of this tile alone.
     u32 rows, segment, block, expert = 0;
+    u32 first_row = (band_start() + place_in_band() % band_height()) * TILE_M;
     // If the warp has branched on the one operand that it loads, it needs registers only for that.
     static constexpr u32 EITHER = 2;
     u32 loaded_operand = EITHER;
@@ -88,10 +99,18 @@ struct Strips {
     }
 
     DEVICE bool has_row(u32 i) const { return (EXPERTS ? i : result_row(i)) < rows; }
-    DEVICE u32 result_row(u32 i) const { return EXPERTS ? pairs()[i] : block_y() * TILE_M + i; }
+    DEVICE u32 result_row(u32 i) const { return EXPERTS ? pairs()[i] : first_row + i; }
     // Rows that a tile lacks get no input, and their sums are dropped. Copying one row in place of
     // them all would have every block queue for the same lines of the L2 cache.
     DEVICE u32 input_row(u32 i) const { return result_row(i) / (EXPERTS ? RESULTS_PER_INPUT : 1); }
+
+    // The n-th 16 bytes of a row's activations, of which a unit has so many `pieces`.
+    DEVICE const u8 *input_piece(const u8 *input, u32 i, u32 n, u32 pieces) const {
+        const u32 row =
+            IS_GATHERED ? gathered_row(frame, input_row(i), n / pieces * UNIT) : input_row(i);
+        const u32 row_pieces = INPUT_UNITS * pieces;
+        return input + u64(row) * (16 * row_pieces) + 16 * (IS_GATHERED ? n % row_pieces : n);
+    }
 
     DEVICE bool paired() const { return segment_operands(segment) == 2; }
     DEVICE u32 matrix(u32 strip) const { return 2 * segment + (paired() ? strip % 2 : 0); }

@@ -14,6 +14,9 @@ use whipcrack_core::transfer::{self, Bus, Region, STAGING_BYTES, Span};
 use crate::driver::{Address, Context, Graph, Memory, Staging, Stream};
 use crate::program::Program;
 
+/// A server's batches have many mixes of sampling settings, so the graphs start afresh at this many.
+const MAX_GRAPHS: usize = 512;
+
 pub(crate) struct Runner {
     /// It waits for its work when it is dropped, which must be before the rest.
     stream: Stream,
@@ -119,6 +122,10 @@ impl Executor for Runner {
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
         assert!(counts.fits(plan.capacity), "{counts:?} exceed the plan's {:?}", plan.capacity);
         let launches = || program.launch(stream, index, counts, None);
+        if self.graphs.len() == MAX_GRAPHS {
+            stream.finish()?;
+            self.graphs.clear();
+        }
         match self.graphs.entry((index, counts)) {
             _ if plan.role == Role::Prompt || !self.replays => launches()?,
             Entry::Occupied(graph) => stream.replay(graph.get())?,

@@ -4,16 +4,19 @@
 //! declare a [`Fence`], which waits when it is dropped, before what its submissions use.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use whipcrack_core::backend::Error;
+use whipcrack_core::backend::{Error, Kind};
 
 use crate::Checked;
 use crate::buffer::Buffer;
 use crate::gpu::{Gpu, Owned};
 use crate::pace::Piece;
 use crate::pipeline::Pipeline;
+
+/// How long the host polls a card's fence before it sleeps. An integrated GPU needs the power itself.
+const POLLING: Duration = Duration::from_millis(500);
 
 /// A command buffer with a pool of its own.
 pub(crate) struct Commands {
@@ -212,7 +215,15 @@ impl Fence {
 
     pub fn wait(&mut self) -> Result<(), Error> {
         if std::mem::take(&mut self.pending) {
-            let device = &self.raw.gpu.raw;
+            let (device, start) = (&self.raw.gpu.raw, Instant::now());
+            let polls = self.raw.gpu.adapter.facts.kind == Kind::Discrete;
+            // SAFETY: the fence was submitted. Any failure is met again below.
+            while polls
+                && unsafe { device.get_fence_status(*self.raw) } == Ok(false)
+                && start.elapsed() < POLLING
+            {
+                std::hint::spin_loop();
+            }
             // SAFETY: the fence was submitted, and is reset only once it is signalled.
             unsafe {
                 device

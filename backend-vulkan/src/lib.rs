@@ -111,7 +111,6 @@ impl Vulkan {
 
     fn with(index: usize, facts: &facts::Facts, options: &Options) -> Result<Self, Error> {
         let target = paths::choose(facts, options)?;
-        paths::mention_glsl(facts, options, &target);
         let (device, capabilities) =
             (paths::describe(index, facts, &target), target.capabilities());
         Ok(Self { gpu: None, device, target, capabilities, options: options.clone() })
@@ -176,7 +175,7 @@ impl Backend for Vulkan {
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
         let launches = program::all_launches(plan, &self.target);
         let launches = program::distinct(launches.iter().flatten()).into_par_iter();
-        let wgsl = |launch: &Launch| launch.source.clone() + launch.glsl.as_deref().unwrap_or("");
+        let wgsl = |launch: &Launch| launch.source.clone();
         let spirv = |launch: &Launch| Ok(disassemble(&compile(launch, &self.target)?));
         let explain = match language {
             "wgsl" => return Some(Ok(launches.map(wgsl).collect())),

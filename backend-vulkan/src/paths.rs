@@ -1,10 +1,8 @@
 //! The choice of kernel paths, from a device's facts, its class's preferences and the user's
 //! switches.
 
-use std::sync::Once;
-
 use whipcrack_core::backend::{Device, Error};
-use whipcrack_shaders::{Matrices, Shape, Subgroups, Target, lacks_glsl};
+use whipcrack_shaders::{Matrices, Shape, Subgroups, Target};
 
 use crate::Options;
 use crate::facts::Facts;
@@ -14,7 +12,7 @@ use crate::profiles::Preferences;
 /// Kernel paths that can be switched off, with what each is. Each leaves a plainer path than the
 /// last.
 pub const SWITCHES: &[(&str, &str)] = &[
-    (SQUARE_MATRIX, "use square cooperative matrices through WGSL, not any shape through GLSL"),
+    (SQUARE_MATRIX, "prefer square cooperative matrices to other shapes"),
     (F16_MATMUL, "run prefill on f16 cooperative matrices, not int8 ones"),
     (INT8_MATRIX, "use int8 cooperative matrices where they are chosen"),
     (COOPERATIVE_MATRIX, "run prefill on the device's matrix units"),
@@ -66,7 +64,7 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
         integer_dot: options.allow(INTEGER_DOT),
         has_f16: facts.has_f16 && options.allow(F16_TYPE),
         f16_modes: facts.f16_modes,
-        matrices: choose_matrices(facts, options, matrices, &|| lacks_glsl().is_none()),
+        matrices: choose_matrices(facts, options, matrices),
         matvec_sums: preferences.matvec_sums,
         unrolls: preferences.unrolls,
         subgroup_barriers: preferences.subgroup_barriers,
@@ -77,12 +75,10 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
     })
 }
 
-/// `glsl` tells whether it is at hand, which takes a while to find out.
 fn choose_matrices(
     facts: &Facts,
     options: &Options,
     subgroup: usize,
-    glsl: &dyn Fn() -> bool,
 ) -> Option<Matrices> {
     let preferences = Preferences::of(facts);
     let allowed = options.allow(COOPERATIVE_MATRIX) && options.allow(F16_TYPE);
@@ -94,17 +90,16 @@ fn choose_matrices(
         return None;
     }
     let is_square = |Shape { m, n, k }| m == n && n == k;
-    let wgsl = options.allow(SQUARE_MATRIX);
+    let wants_square = options.allow(SQUARE_MATRIX);
     let candidate = |&f16: &Shape| {
-        let in_glsl = !(wgsl && is_square(f16));
         let Preferences { fragments, operands, .. } = preferences;
-        let matrices = Matrices { f16, in_glsl, int8: None, fragments, operands };
+        let matrices = Matrices { f16, int8: None, fragments, operands };
         (f16.sides().iter().all(|side| [8, 16].contains(side)) && matrices.suit(subgroup))
             .then_some(matrices)
     };
-    let mut candidates: Vec<Matrices> = facts.f16_shapes.iter().filter_map(candidate).collect();
-    candidates.sort_by_key(|m| (is_square(m.f16) == wgsl, m.f16.sides().iter().product::<usize>()));
-    let matrices = candidates.into_iter().rfind(|matrices| !matrices.in_glsl || glsl())?;
+    let matrices = facts.f16_shapes.iter().filter_map(candidate).max_by_key(|m| {
+        (is_square(m.f16) == wants_square, m.f16.sides().iter().product::<usize>())
+    })?;
 
     // Sums of int8 become f32, so the device must have those in the same shape.
     let wanted =
@@ -113,19 +108,7 @@ fn choose_matrices(
         (m, n) == (matrices.f16.m, matrices.f16.n) && [8, 16, 32].contains(&k)
     };
     let int8 = facts.int8_shapes.iter().filter(fits).max().copied();
-    Some(Matrices { int8: int8.filter(|_| wanted && glsl()), ..matrices })
-}
-
-/// Says, once, if the device would run on other matrices with GLSL at hand.
-pub(crate) fn mention_glsl(facts: &Facts, options: &Options, target: &Target) {
-    static MENTION: Once = Once::new();
-    if choose_matrices(facts, options, target.subgroups.matrices, &|| true) != target.matrices
-        && options.disabled.is_empty()
-        && let Some(why) = lacks_glsl()
-    {
-        let name = &facts.name;
-        MENTION.call_once(|| tracing::warn!("{name} has matrix units that need GLSL, but {why}"));
-    }
+    Some(Matrices { int8: int8.filter(|_| wanted), ..matrices })
 }
 
 pub(crate) fn describe(index: usize, facts: &Facts, target: &Target) -> Device {
@@ -153,24 +136,22 @@ mod tests {
     fn shapes(
         name: &str,
         disabled: &[&str],
-        glsl: bool,
     ) -> Option<([usize; 3], Option<[usize; 3]>)> {
         let disabled = disabled.iter().map(|name| name.to_string()).collect();
         let options = Options { disabled, ..Options::default() };
         let subgroup = choose(&facts(name), &options).unwrap().subgroups.matrices;
-        choose_matrices(&facts(name), &options, subgroup, &|| glsl)
+        choose_matrices(&facts(name), &options, subgroup)
             .map(|m| (m.f16.sides(), m.int8.map(Shape::sides)))
     }
 
     #[test]
-    fn matrices_follow_the_device_the_switches_and_the_build() {
-        assert_eq!(shapes("battlemage", &[], true), Some(([8, 16, 16], None)));
-        assert_eq!(shapes("battlemage", &[], false), None);
-        assert_eq!(shapes("alchemist", &[], true), None);
-        assert_eq!(shapes("nvidia", &[F16_MATMUL], false), Some(([16; 3], None)));
-        assert_eq!(shapes("nvidia", &[F16_MATMUL], true), Some(([16; 3], Some([16, 16, 32]))));
-        assert_eq!(shapes("nvidia", &[SQUARE_MATRIX], true), Some(([16, 8, 16], None)));
-        assert_eq!(shapes("nvidia", &[F16_TYPE], true), None);
+    fn matrices_follow_the_device_and_the_switches() {
+        assert_eq!(shapes("battlemage", &[]), Some(([8, 16, 16], None)));
+        assert_eq!(shapes("alchemist", &[]), None);
+        assert_eq!(shapes("nvidia", &[]), Some(([16; 3], None)));
+        assert_eq!(shapes("nvidia", &[F16_MATMUL]), Some(([16; 3], Some([16, 16, 32]))));
+        assert_eq!(shapes("nvidia", &[SQUARE_MATRIX]), Some(([16, 8, 16], None)));
+        assert_eq!(shapes("nvidia", &[F16_TYPE]), None);
     }
 
     #[test]

@@ -37,14 +37,16 @@ pub use grid::{Grid, Workspace, largest_divisor};
 pub use lanes::Lanes;
 pub use matvec::{MAX_MATVEC_ROWS, Matvec};
 pub use rows::RowLayout;
-pub use selection::Selection;
+pub use selection::{Selection, cutoff_sizes};
 pub use weights::{Matrix, factor_of, has_minimum, has_sub_blocks, segment_workgroups};
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{Fan, Matmul, Plan, Step};
+use whipcrack_core::plan::{Matmul, Plan, Step};
 pub use whipcrack_core::plan::{Fold, Grouping, SumOrder};
 
 /// The threads in most workgroups. Every device allows as many.
 pub const THREADS: usize = 256;
+/// The tiles of rows that a matmul's workgroups go down before they take the next columns.
+const BAND_TILES: usize = 8;
 
 /// One step of a plan, on one device.
 #[derive(Clone, Copy)]
@@ -65,8 +67,19 @@ impl Lowering<'_> {
 
     /// A matmul's inner dimension, in [`UNIT`]s.
     pub fn units(&self, matmul: &Matmul) -> usize {
-        let apart = matmul.routing.as_ref().filter(|routing| routing.fan == Fan::Each);
-        self.plan[matmul.input].width / UNIT / apart.map_or(1, |routing| routing.slots)
+        let summed = matmul.routing.as_ref().map_or(1, |routing| routing.slots / routing.results());
+        summed * self.plan[matmul.segments[0].operands[0].weights].width / UNIT
+    }
+
+    /// The constants that a prompt's matmul needs to find its tile and its activations.
+    pub fn tile_constants(&self, matmul: &Matmul) -> [(&'static str, usize); 4] {
+        let (units, is_gathered) = (self.units(matmul), matmul.gathered_row.is_some());
+        [
+            ("UNITS", units),
+            ("INPUT_UNITS", if is_gathered { self.plan[matmul.input].width / UNIT } else { units }),
+            ("IS_GATHERED", is_gathered.into()),
+            ("BAND_TILES", BAND_TILES),
+        ]
     }
 
     /// Whether a full batch occupies more than half of a matmul's tile with this many rows.

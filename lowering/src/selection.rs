@@ -1,7 +1,7 @@
 //! The geometry of argmax and of the largest values. Several workgroups each select from a part of a row, and one
 //! then selects among their results. They only compare, so they have no order to keep.
 
-use whipcrack_core::plan::{ArgMax, Largest};
+use whipcrack_core::plan::{ArgMax, Cutoff, Largest};
 
 use crate::{THREADS, Workspace};
 
@@ -10,6 +10,16 @@ const ARGMAX_COLUMNS: usize = 2;
 const LARGEST_COLUMNS: usize = 4;
 /// The merge keeps every part's candidates in registers, which bounds the parts.
 const MAX_LARGEST_PARTS: usize = 64;
+/// The bins of a cutoff's histogram, one for each value of a byte, and the copies of each.
+const BINS: usize = 256;
+const COPIES: usize = 16;
+
+/// The constants of a cutoff's skeleton, and its shared memory: the histogram, a total for each bin,
+/// and the two words that a pass finds.
+pub fn cutoff_sizes(cutoff: &Cutoff) -> ([(&'static str, usize); 3], usize) {
+    let words = BINS * (COPIES + 1) + 2;
+    ([("WIDTH", cutoff.width), ("BINS", BINS), ("COPIES", COPIES)], words * size_of::<u32>())
+}
 
 /// How a selection is divided among workgroups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -51,7 +51,7 @@ fn segment(width: usize, operands: usize) -> Segment {
 
 fn matvec(device: Device, rows: usize, [inner, width]: [usize; 2], output: Element) -> Matvec {
     let matmul =
-        Matmul { input: INPUT, prologue: None, segments: vec![segment(width, 1)], routing: None };
+        Matmul::new(INPUT, vec![segment(width, 1)], None);
     let plan = plan(rows, [(Element::Q8, inner), (output, width)], Kernel::Matmul(matmul.clone()));
     Lowering { plan: &plan, step: &plan.steps[0], device }.matvec(&matmul)
 }
@@ -92,7 +92,7 @@ fn a_matvec_sums_in_one_order_for_every_batch() {
 #[test]
 fn matrices_are_numbered_by_segment_and_operand() {
     let segments = vec![segment(100, 1), segment(64, 2), segment(8, 1)];
-    let matmul = Matmul { input: INPUT, prologue: None, segments, routing: None };
+    let matmul = Matmul::new(INPUT, segments, None);
     let numbers = Vec::from_iter(Matrix::of_matmul(&matmul).iter().map(|matrix| matrix.number));
     assert_eq!(numbers, [0, 2, 3, 4]);
     assert_eq!(segment_workgroups(&matmul, |segment| 32 / segment.operands.len()), [4, 4, 1]);
@@ -107,7 +107,7 @@ fn routed(rows: usize) -> (Plan, Step) {
     segment.stores[0].value =
         Var::Acc(0) * Expr::load(INPUT, Type::F32, Var::Row, Var::Col / 768_u32);
     let matmul =
-        Matmul { input: INPUT, prologue: None, segments: vec![segment], routing: Some(routing) };
+        Matmul::new(INPUT, vec![segment], Some(routing));
     let plan = plan(rows, [(Element::Q8, 2048), (Element::F32, 8 * 768)], Kernel::Matmul(matmul));
     let step = by_pair(&plan.steps[0]);
     (plan, step)

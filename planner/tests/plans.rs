@@ -14,7 +14,7 @@ use whipcrack_planner::{Error, PASSES, Planner};
 
 const WIDTH: usize = 256;
 const ONE: Counts = Counts::all(1);
-const CHUNK: Counts = Counts { tokens: 16, outputs: 1, sampled: 0 };
+const CHUNK: Counts = Counts::greedy(16, 1);
 
 fn capabilities() -> Capabilities {
     Capabilities {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use whipcrack_core::backend::Executor;
 use whipcrack_core::graph::{Counts, PAGE};
 use whipcrack_core::plan::{Allocation, Home, Memory};
@@ -80,22 +81,26 @@ impl Embedder {
     pub fn pool(&mut self, texts: &[impl AsRef<[u32]>]) -> Result<Vec<Vec<f32>>, Error> {
         self.check(texts)?;
         let texts = Vec::from_iter(texts.iter().map(AsRef::as_ref));
-        let (mut vectors, width) = (vec![Vec::new(); texts.len()], self.width);
-        for run in self.runs(&texts) {
-            let hidden = self.run(&texts, &run)?;
-            let mut rows = hidden.chunks(width);
-            for Part { text, tokens, .. } in run {
-                let (vector, len) = (&mut vectors[text], texts[text].len());
-                for (position, row) in tokens.zip(&mut rows) {
-                    match self.pooling() {
-                        Pooling::Mean => {
-                            vector.resize(width, 0.0);
-                            vector.iter_mut().zip(row).for_each(|(sum, x)| *sum += x / len as f32);
-                        }
-                        Pooling::First | Pooling::Rank if position > 0 => {}
-                        Pooling::Last if position + 1 < len => {}
-                        _ => vector.extend(row),
-                    }
+        let (runs, mut vectors) = (self.runs(&texts), vec![Vec::new(); texts.len()]);
+        // The device has the next run while the host takes one's results.
+        runs.iter().take(1).try_for_each(|run| self.submit(&texts, run))?;
+        for (n, run) in runs.iter().enumerate() {
+            let next = runs.get(n + 1).map(|run| self.submit(&texts, run));
+            let words = self.executor.wait()?;
+            let (is_ahead, sums): (_, &[f32]) = (next.transpose()?.is_some(), cast_slice(&words));
+            if !sums.iter().fold(true, |all, x| all & x.is_finite()) {
+                is_ahead.then(|| self.executor.wait()).transpose()?;
+                self.clear_caches()?;
+                return Err(Error::NotFinite);
+            }
+            let owners = run.iter().flat_map(|part| self.spans(&texts, part).map(|_| part.text));
+            for (text, sum) in owners.zip(sums.chunks(self.width)) {
+                let (vector, len) = (&mut vectors[text], texts[text].len() as f32);
+                if self.pooling() == Pooling::Mean {
+                    vector.resize(self.width, 0.0);
+                    vector.iter_mut().zip(sum).for_each(|(mean, x)| *mean += x / len);
+                } else {
+                    vector.extend(sum);
                 }
             }
         }
@@ -151,12 +156,27 @@ impl Embedder {
         runs
     }
 
-    /// The last layer's rows.
-    fn run(&mut self, texts: &[&[u32]], parts: &[Part]) -> Result<Vec<f32>, Error> {
+    /// The positions of a part whose rows the pooling needs, in runs that the device adds up.
+    fn spans(&self, texts: &[&[u32]], part: &Part) -> impl Iterator<Item = Range<usize>> {
+        let (len, most) = (texts[part.text].len(), self.packing.pooled_rows());
+        let wanted = match self.pooling() {
+            Pooling::First | Pooling::Rank => 0..1,
+            Pooling::Last => len - 1..len,
+            _ => 0..len,
+        };
+        let (start, end) = (wanted.start.max(part.tokens.start), wanted.end.min(part.tokens.end));
+        (start..end).step_by(most).map(move |first| first..end.min(first + most))
+    }
+
+    /// Starts a run, whose result is the sums of its [spans](Self::spans).
+    fn submit(&mut self, texts: &[&[u32]], parts: &[Part]) -> Result<(), Error> {
         const INPUTS: [&str; 5] =
             [state::TOKENS, state::POSITIONS, state::STARTS, state::ENDS, state::TOKEN_TYPES];
-        let mut inputs = INPUTS.map(|_| Vec::new());
-        for Part { text, tokens, start } in parts {
+        let (mut inputs, mut spans) = (INPUTS.map(|_| Vec::new()), Vec::new());
+        for part @ Part { text, tokens, start } in parts {
+            let row = |position: usize| inputs[0].len() + position - tokens.start;
+            let words = |span: Range<usize>| [row(span.start) as u32, span.len() as u32];
+            spans.extend(self.spans(texts, part).map(words));
             let text = texts[*text];
             let separator = text.iter().position(|&id| Some(id) == self.packing.separator);
             for at in tokens.clone() {
@@ -167,17 +187,10 @@ impl Embedder {
         }
         let (executor, [tokens, ..]) = (&mut *self.executor, &inputs);
         INPUTS.iter().zip(&inputs).try_for_each(|(name, words)| executor.write(name, 0, words))?;
+        executor.write(Packing::SPANS, 0, spans.as_flattened())?;
         self.blueprint.write_lookups(executor, tokens)?;
         let plan = self.blueprint.plan_for(Role::Prompt, tokens.len());
-        executor.submit(plan, Counts::all(tokens.len()))?;
-        executor.wait()?;
-        let mut hidden = vec![0.0_f32; tokens.len() * self.width];
-        executor.read(state::HIDDEN, 0, bytemuck::cast_slice_mut(&mut hidden))?;
-        if hidden.iter().fold(true, |all, x| all & x.is_finite()) {
-            return Ok(hidden);
-        }
-        self.clear_caches()?;
-        Err(Error::NotFinite)
+        Ok(executor.submit(plan, Counts { outputs: spans.len(), ..Counts::all(tokens.len()) })?)
     }
 
     /// Attention gives the cells between two texts no weight, so they may hold anything but a NaN.

@@ -1,37 +1,42 @@
-// Fragments: matrices of SIDE by SIDE in a subgroup's registers, which skeletons name by number.
-// Operands come from `f16_tile`, and sums pass through `staging`; offsets and strides count vectors
-// of four.
-//
-// This is for devices whose matrices are square. fragments.glsl does the same for the others.
+// The f16 operands of sums.wgsl's fragments, which come from `f16_tile`.
 
-var<private> a_fragments: array<MatrixA, A_FRAGMENTS>;
-var<private> b_fragments: array<MatrixB, B_FRAGMENTS>;
-var<private> sums: array<Accumulator, SUMS>;
+const STEPS: u32 = SIDE / K;
+
+var<private> a_fragments: array<MatrixA, A_FRAGMENTS * STEPS * DOWN>;
+var<private> b_fragments: array<MatrixB, B_FRAGMENTS * STEPS * ACROSS>;
 
 fn load_a(n: u32, at: u32, stride: u32) {
-    a_fragments[n] = coopLoadT<MatrixA>(&f16_tile[at], stride);
+    for (var k: u32 = 0u; k < STEPS; k++) {
+        for (var i: u32 = 0u; i < DOWN; i++) {
+            a_fragments[(n * STEPS + k) * DOWN + i] = coopLoadT<MatrixA>(&f16_tile[at + i * M * stride + k * K / 4u], stride);
+        }
+    }
 }
 
 fn load_b_row_major(n: u32, at: u32, stride: u32) {
-    b_fragments[n] = coopLoadT<MatrixB>(&f16_tile[at], stride);
+    for (var k: u32 = 0u; k < STEPS; k++) {
+        for (var j: u32 = 0u; j < ACROSS; j++) {
+            b_fragments[(n * STEPS + k) * ACROSS + j] = coopLoadT<MatrixB>(&f16_tile[at + k * K * stride + j * N / 4u], stride);
+        }
+    }
 }
 
 fn load_b_column_major(n: u32, at: u32, stride: u32) {
-    b_fragments[n] = coopLoad<MatrixB>(&f16_tile[at], stride);
+    for (var k: u32 = 0u; k < STEPS; k++) {
+        for (var j: u32 = 0u; j < ACROSS; j++) {
+            b_fragments[(n * STEPS + k) * ACROSS + j] = coopLoad<MatrixB>(&f16_tile[at + j * N * stride + k * K / 4u], stride);
+        }
+    }
 }
 
 fn multiply_add(left: u32, right: u32, n: u32) {
-    sums[n] = coopMultiplyAdd(a_fragments[left], b_fragments[right], sums[n]);
-}
-
-fn clear_sums(n: u32) {
-    sums[n] = Accumulator();
-}
-
-fn load_sums(n: u32, at: u32, stride: u32) {
-    sums[n] = coopLoadT<Accumulator>(&staging[at], stride);
-}
-
-fn store_sums(n: u32, at: u32, stride: u32) {
-    coopStoreT(sums[n], &staging[at], stride);
+    for (var k: u32 = 0u; k < STEPS; k++) {
+        for (var i: u32 = 0u; i < DOWN; i++) {
+            for (var j: u32 = 0u; j < ACROSS; j++) {
+                let a: MatrixA = a_fragments[(left * STEPS + k) * DOWN + i];
+                let b: MatrixB = b_fragments[(right * STEPS + k) * ACROSS + j];
+                sums[sum_at(n, i, j)] = coopMultiplyAdd(a, b, sums[sum_at(n, i, j)]);
+            }
+        }
+    }
 }

@@ -19,7 +19,6 @@ pub(crate) fn finish(mut module: Module, target: &Target) -> Vec<u32> {
     bitcast_f16_pairs(&mut module);
     request_f16_modes(&mut module, target.f16_modes);
     strip_layouts(&mut module);
-    merge_duplicates(&mut module);
     avoid_null_matrices(&mut module);
     admit_aliases(&mut module);
     order_shared_memory(&mut module);
@@ -27,10 +26,8 @@ pub(crate) fn finish(mut module: Module, target: &Target) -> Vec<u32> {
         weaken_subgroup_barriers(&mut module);
     }
     share_workgroup_memory(&mut module);
-    mark_short_loops(
-        &mut module,
-        if target.unrolls { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL },
-    );
+    mark_short_loops(&mut module, target.unrolls);
+    merge_duplicates(&mut module);
     module.assemble()
 }
 
@@ -86,7 +83,8 @@ fn avoid_null_matrices(module: &mut Module) {
                 continue;
             }
             Op::ConstantNull if components.contains_key(&ty) => {
-                let zero = add_constant(module, Some(components[&ty]), 0);
+                let zero = vec![Operand::LiteralBit32(0)];
+                let zero = self::global(module, Op::Constant, Some(components[&ty]), zero);
                 global = Instruction::new(
                     Op::ConstantComposite,
                     Some(ty),
@@ -94,12 +92,12 @@ fn avoid_null_matrices(module: &mut Module) {
                     vec![Operand::IdRef(zero)],
                 );
             }
-            Op::Variable => {
-                global.operands.retain(|o| o.id_ref_any().is_none_or(|id| !dropped.contains(&id)))
-            }
             _ => {}
         }
         module.types_global_values.push(global);
+    }
+    for variable in module.all_inst_iter_mut().filter(|i| i.class.opcode == Op::Variable) {
+        variable.operands.retain(|o| o.id_ref_any().is_none_or(|id| !dropped.contains(&id)));
     }
 }
 
@@ -112,6 +110,7 @@ fn forbid_contraction(module: &mut Module) {
         | Op::FDiv
         | Op::FNegate
         | Op::VectorTimesScalar
+        | Op::MatrixTimesScalar
         | Op::Dot => true,
         Op::ExtInst => {
             instruction.operands[1] == Operand::LiteralExtInstInteger(GlslStd450Op::Fma as u32)
@@ -150,15 +149,15 @@ fn strip_layouts(module: &mut Module) {
 }
 
 /// Replaces the ids that an instruction uses.
-pub(crate) fn rename(instruction: &mut Instruction, names: &HashMap<Word, Word>) {
+fn rename(instruction: &mut Instruction, names: &HashMap<Word, Word>) {
     let operands = instruction.operands.iter_mut().filter_map(Operand::id_ref_any_mut);
     operands
         .chain(&mut instruction.result_type)
         .for_each(|id| *id = names.get(id).copied().unwrap_or(*id));
 }
 
-/// naga gives an array type and its alias separate ids, and then mixes values of the two. A linked
-/// part brings its own copy of every type and constant.
+/// naga gives an array type and its alias separate ids, and then mixes values of the two. The passes
+/// here declare what they need without looking whether it is there.
 fn merge_duplicates(module: &mut Module) {
     let (mut same, mut known): (HashMap<Word, Word>, HashMap<Vec<u32>, Word>) = Default::default();
     module.types_global_values.retain_mut(|global| {
@@ -251,29 +250,33 @@ fn share_workgroup_memory(module: &mut Module) {
 }
 
 /// WGSL has no way to ask for unrolling. naga puts a loop's test in the block after its header.
-fn mark_short_loops(module: &mut Module, control: LoopControl) {
-    let constants = constants(module);
-    let is_short = |test: &Instruction| {
-        test.class.opcode == Op::ULessThan
-            && constants
-                .get(&test.operands[1].unwrap_id_ref())
-                .is_some_and(|&bound| bound <= MAX_UNROLLED)
+fn mark_short_loops(module: &mut Module, unrolls: bool) {
+    let mut bounds = constants(module);
+    // No driver can index a matrix in a loop, so such a loop is unrolled as surely as one of one turn.
+    let lengths = code(module).filter(|i| i.class.opcode == Op::CooperativeMatrixLengthKHR);
+    bounds.extend(lengths.filter_map(|length| Some((length.result_id?, 1))));
+    let control = |test: &Instruction| {
+        let bound = (test.class.opcode == Op::ULessThan).then(|| &test.operands[1])?;
+        match *bounds.get(&bound.unwrap_id_ref())? {
+            2..=MAX_UNROLLED if !unrolls => Some(LoopControl::DONT_UNROLL),
+            bound => (bound <= MAX_UNROLLED).then_some(LoopControl::UNROLL),
+        }
     };
     for blocks in module.functions.iter_mut().map(|function| &mut function.blocks) {
         for header in 1..blocks.len() {
-            let short = blocks[header].instructions.iter().any(is_short);
+            let control = blocks[header].instructions.iter().find_map(control);
             let merge = blocks[header - 1]
                 .instructions
                 .iter_mut()
                 .find(|i| i.class.opcode == Op::LoopMerge);
-            if let Some(merge) = merge.filter(|_| short) {
+            if let Some((merge, control)) = merge.zip(control) {
                 merge.operands[2] = control.into();
             }
         }
     }
 }
 
-fn code(module: &mut Module) -> impl Iterator<Item = &mut Instruction> {
+pub(crate) fn code(module: &mut Module) -> impl Iterator<Item = &mut Instruction> {
     module
         .functions
         .iter_mut()
@@ -282,7 +285,7 @@ fn code(module: &mut Module) -> impl Iterator<Item = &mut Instruction> {
 }
 
 /// The bits of every 32-bit constant.
-fn constants(module: &Module) -> HashMap<Word, u32> {
+pub(crate) fn constants(module: &Module) -> HashMap<Word, u32> {
     let constants =
         module.types_global_values.iter().filter_map(|i| match (i.class.opcode, &i.operands[..]) {
             (Op::Constant, &[Operand::LiteralBit32(value)]) => Some((i.result_id?, value)),
@@ -292,24 +295,20 @@ fn constants(module: &Module) -> HashMap<Word, u32> {
 }
 
 /// Adds an unsigned constant.
-fn constant(module: &mut Module, value: u32) -> Word {
-    let unsigned = [Operand::LiteralBit32(32), Operand::LiteralBit32(0)];
-    let ty = module
-        .types_global_values
-        .iter()
-        .find(|i| i.class.opcode == Op::TypeInt && i.operands == unsigned);
-    add_constant(module, ty.and_then(|ty| ty.result_id), value)
+pub(crate) fn constant(module: &mut Module, value: u32) -> Word {
+    let unsigned = global(module, Op::TypeInt, None, [32, 0].map(Operand::LiteralBit32).into());
+    global(module, Op::Constant, Some(unsigned), vec![Operand::LiteralBit32(value)])
 }
 
-fn add_constant(module: &mut Module, ty: Option<Word>, value: u32) -> Word {
-    let header = module.header.as_mut().expect("a loaded module has a header");
-    let id = header.bound;
-    header.bound += 1;
-    module.types_global_values.push(Instruction::new(
-        Op::Constant,
-        ty,
-        Some(id),
-        vec![Operand::LiteralBit32(value)],
-    ));
+/// Adds a type or a constant.
+pub(crate) fn global(module: &mut Module, op: Op, ty: Option<Word>, operands: Vec<Operand>) -> Word {
+    let id = fresh_id(module);
+    module.types_global_values.push(Instruction::new(op, ty, Some(id), operands));
     id
+}
+
+pub(crate) fn fresh_id(module: &mut Module) -> Word {
+    let header = module.header.as_mut().expect("a loaded module has a header");
+    header.bound += 1;
+    header.bound - 1
 }

@@ -6,24 +6,22 @@
 //!
 //! This crate is internal to Whipcrack, and has no stable API.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 mod access;
 mod body;
 mod finish;
 mod hooks;
 mod kernels;
-mod link;
-#[cfg(feature = "glsl")]
-#[allow(unsafe_code)]
-mod shaderc;
+mod matrices;
 mod source;
 mod spirv;
 mod target;
 mod weights;
 
 pub use kernels::launches;
-pub use spirv::{compile, disassemble, lacks_glsl};
+pub use matrices::MatrixTypes;
+pub use spirv::{compile, disassemble};
 pub use target::{F16Modes, Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::{BufferId, Codebook};
 use whipcrack_lowering::{BindingOffsets, Grid};
@@ -35,8 +33,8 @@ pub struct Launch {
     pub name: &'static str,
     /// The whole shader as WGSL. Steps that differ only in their buffers have the same text.
     pub source: String,
-    /// The GLSL that replaces some of its functions. The WGSL determines it.
-    pub glsl: Option<String>,
+    /// What its cooperative matrices stand for. The WGSL determines it.
+    pub matrices: Option<MatrixTypes>,
     /// The subgroup size that it is written for.
     pub subgroup: usize,
     /// What to bind in set zero, in order.

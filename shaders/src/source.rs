@@ -7,15 +7,12 @@ use whipcrack_core::expr::BufferId;
 use whipcrack_core::plan::{Plan, Step};
 use whipcrack_lowering::{BindingOffsets, Grid, intern};
 
-use crate::{Binding, Launch, Matrices, Shape, Target, link};
+use crate::{Binding, Launch, Matrices, MatrixTypes, Shape, Target};
 
 /// The text of a skeleton.
 macro_rules! skeleton {
     ($name:literal) => {
-        skeleton!($name, "wgsl")
-    };
-    ($name:literal, $language:literal) => {
-        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".", $language))
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/skeletons/", $name, ".wgsl"))
     };
 }
 pub(crate) use skeleton;
@@ -37,7 +34,7 @@ pub(crate) struct Source<'p> {
     levels: Vec<Levels>,
     subgroup: usize,
     directives: String,
-    glsl: Option<String>,
+    matrices: Option<MatrixTypes>,
     constants: String,
     hooks: String,
     skeletons: Vec<&'static str>,
@@ -61,7 +58,7 @@ impl<'p> Source<'p> {
             levels: Vec::new(),
             subgroup,
             directives: if target.has_f16 { "enable f16;\n" } else { "" }.into(),
-            glsl: None,
+            matrices: None,
             constants: String::new(),
             hooks: String::new(),
             skeletons: vec![skeleton!("common")],
@@ -83,32 +80,20 @@ impl<'p> Source<'p> {
         self.constants += &format!("alias {name} = {ty};\n");
     }
 
-    /// Adds f16 fragments, in whichever language can say them.
+    /// Adds fragments of f16, and of their sums.
     pub fn fragments(&mut self, matrices: Matrices) {
-        let side = matrices.side();
-        self.include(skeleton!("f16"));
-        if matrices.in_glsl {
-            return self.link(skeleton!("fragments", "glsl"), side, matrices.f16);
-        }
-        self.directives += "enable wgpu_cooperative_matrix;\n";
-        self.constants(&[("SIDE", side)]);
-        for (name, parameters) in
-            [("MatrixA", "f16, A"), ("MatrixB", "f16, B"), ("Accumulator", "f32, C")]
-        {
-            self.alias(name, format!("coop_mat{side}x{side}<{parameters}>"));
-        }
+        self.sums(matrices.side(), MatrixTypes { shape: matrices.f16, is_int8: false });
         self.include(skeleton!("fragments"));
     }
 
-    /// Adds a part in GLSL, whose fragments are made of matrices of this shape.
-    pub fn link(&mut self, part: &str, side: usize, Shape { m, n, k }: Shape) {
+    /// Adds fragments of sums, which are made of such matrices.
+    pub fn sums(&mut self, side: usize, types: MatrixTypes) {
+        let Shape { m, n, k } = types.shape;
+        self.directives += "enable wgpu_cooperative_matrix;\n";
         self.constants(&[("SIDE", side), ("M", m), ("N", n), ("K", k)]);
-        let glsl = [skeleton!("sums", "glsl"), part].join("\n");
-        for (name, parameters) in link::exports(&glsl) {
-            let parameters: Vec<String> = parameters.iter().map(|p| format!("{p}: u32")).collect();
-            self.function(&format!("{name}({})", parameters.join(", ")), "// In GLSL.");
-        }
-        self.glsl = Some(glsl);
+        self.include(skeleton!("f16"));
+        self.include(skeleton!("sums"));
+        self.matrices = Some(types);
     }
 
     pub fn include(&mut self, skeleton: &'static str) {
@@ -209,7 +194,7 @@ impl<'p> Source<'p> {
         Launch {
             name,
             source: parts.join("\n"),
-            glsl: self.glsl,
+            matrices: self.matrices,
             subgroup: self.subgroup,
             bindings: self.bindings,
             offsets: BindingOffsets::default(),

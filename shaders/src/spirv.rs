@@ -1,33 +1,12 @@
 //! From a launch's text to SPIR-V, through naga.
 
-use std::sync::LazyLock;
-
 use naga::back::spv::{self, Capability};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rspirv::binary::Disassemble;
 use rspirv::dr::{self, Module};
 use whipcrack_core::backend::Error;
 
-#[cfg(feature = "glsl")]
-use crate::shaderc::compile as compile_glsl;
-use crate::{Launch, Target, finish, link};
-
-#[cfg(not(feature = "glsl"))]
-fn compile_glsl(_: &str) -> Result<Vec<u32>, String> {
-    Err("this build lacks the feature `glsl`".into())
-}
-
-/// Why kernels with a part in GLSL cannot be compiled here, if they cannot.
-pub fn lacks_glsl() -> Option<&'static str> {
-    static REASON: LazyLock<Option<String>> = LazyLock::new(|| {
-        let trial = "#version 460\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}";
-        match compile_glsl(trial).err()? {
-            why if why.contains("extension") => Some("this shaderc is older than 2023.6".into()),
-            why => Some(why),
-        }
-    });
-    REASON.as_deref()
-}
+use crate::{Launch, Target, finish, matrices};
 
 /// SPIR-V as text.
 pub fn disassemble(words: &[u32]) -> String {
@@ -52,8 +31,8 @@ pub fn compile(launch: &Launch, target: &Target) -> Result<Vec<u32>, Error> {
         .map_err(|error| Error::Compile(error.emit_to_string(source)))?;
     let options = spv::Options {
         lang_version: (1, 6),
-        // Linking goes by names.
-        flags: launch.glsl.as_ref().map_or(spv::WriterFlags::empty(), |_| spv::WriterFlags::DEBUG),
+        // Functions that stand for instructions are found by name.
+        flags: spv::WriterFlags::DEBUG,
         capabilities: Some(capabilities(target).collect()),
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,
@@ -64,10 +43,10 @@ pub fn compile(launch: &Launch, target: &Target) -> Result<Vec<u32>, Error> {
     let words = spv::write_vec(&module, &info, &options, None)
         .map_err(|error| Error::Compile(error.to_string()))?;
     let mut kernel = load(&words);
-    if let Some(part) = &launch.glsl {
-        let words = compile_glsl(&link::program(part, &module)).map_err(Error::Compile)?;
-        link::link(&mut kernel, load(&words));
+    if let Some(types) = launch.matrices {
+        matrices::realize(&mut kernel, types);
     }
+    kernel.debug_names.clear();
     Ok(finish::finish(kernel, target))
 }
 

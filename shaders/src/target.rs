@@ -86,9 +86,7 @@ impl Shape {
 pub struct Matrices {
     /// Those of f16. Each dimension is 8 or 16.
     pub f16: Shape,
-    /// Whether they are reached through GLSL, as they must be unless they are square.
-    pub in_glsl: bool,
-    /// Those of int8, if matmuls of quantized weights are to use them. They need GLSL.
+    /// Those of int8, if matmuls of quantized weights are to use them.
     pub int8: Option<Shape>,
     /// How many accumulator fragments a subgroup has registers for.
     pub fragments: usize,
@@ -158,10 +156,7 @@ impl Target {
         sizes.dedup();
         let sizes: Vec<String> = sizes.iter().map(usize::to_string).collect();
         let parts = [
-            self.matrices.map(|matrices| {
-                let language = if matrices.in_glsl { " in GLSL" } else { "" };
-                format!("{} cooperative matrices{language}", shape(matrices.f16))
-            }),
+            self.matrices.map(|matrices| format!("{} cooperative matrices", shape(matrices.f16))),
             self.matrices.and_then(|m| m.int8).map(|int8| format!("{} of bytes", shape(int8))),
             Some(if self.integer_dot { "integer dot" } else { "no integer dot" }.into()),
             (!self.has_f16).then(|| "no half floats".into()),

@@ -34,7 +34,7 @@ pub fn spellings() -> Outcome {
 
 /// These names are checked only once a command runs.
 pub fn switches() -> Outcome {
-    if !cfg!(all(feature = "cuda", feature = "glsl")) {
+    if !cfg!(all(feature = "cuda", feature = "vulkan")) {
         return Err(Skipped("a backend's switches need its feature; use --all-features".into()));
     }
     let (model, file) = (tiny_file("llama"), include_str!("frozen/switches.txt"));

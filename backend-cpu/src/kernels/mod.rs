@@ -65,6 +65,7 @@ impl<S: Simd> Context<'_, S> {
             plan::Kernel::DeltaRule(rule) => Box::new(delta::DeltaRule::new(self, rule)),
             plan::Kernel::ArgMax(argmax) => Box::new(selection::ArgMax::new(self, argmax)),
             plan::Kernel::Largest(largest) => Box::new(selection::Largest::new(self, largest)),
+            plan::Kernel::Cutoff(cutoff) => Box::new(selection::Cutoff::new(self, cutoff)),
             plan::Kernel::TopK(top) => Box::new(experts::TopK::new(self, top)),
             plan::Kernel::Fetch(_) | plan::Kernel::Admit(_) => return Err(foreign()),
             plan::Kernel::Matmul(matmul) if !matmul::is_native(self.plan, matmul) => {

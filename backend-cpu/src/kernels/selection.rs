@@ -154,3 +154,56 @@ impl<S: Simd> Kernel for Largest<S> {
         }
     }
 }
+
+pub struct Cutoff<S> {
+    simd: S,
+    width: usize,
+    /// Gives the values and their weights.
+    candidates: Program,
+    goal: Program,
+    stores: Program,
+}
+
+impl<S: Simd> Cutoff<S> {
+    pub fn new(context: &Context<S>, cutoff: &plan::Cutoff) -> Self {
+        let of = |outputs: &[Expr]| Program::compile(&context.views, Inputs::NONE, outputs, &[]);
+        let result = accumulators(1);
+        Self {
+            simd: context.simd,
+            width: cutoff.width,
+            candidates: of(&[cutoff.value.clone(), cutoff.weight.clone()]),
+            goal: of(slice::from_ref(&cutoff.goal)),
+            stores: Program::compile(&context.views, Inputs::Uniform(&result), &[], &cutoff.stores),
+        }
+    }
+}
+
+impl<S: Simd> Kernel for Cutoff<S> {
+    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
+        let scratch = &mut pool.local.hooks;
+        for row in 0..rows {
+            let [goal] = self.goal.of_row(self.simd, scratch, counts, row);
+            let mut candidates = Vec::new();
+            for run in Run::over(counts, row, 0..if goal > 0 { self.width } else { 0 }) {
+                let values = self.candidates.run(self.simd, scratch, run, |_, _| {});
+                let weights = values.output::<u32>(1).iter().copied();
+                candidates.extend(values.output::<f32>(0).iter().copied().zip(weights));
+            }
+            let result = weighted_select(&mut candidates, goal as u32).unwrap_or(f32::MIN);
+            let run = Run { counts, row, col: 0, len: 1 };
+            self.stores.run(self.simd, scratch, run, |_, out| out[0] = [result.to_bits(); LANES]);
+        }
+    }
+}
+
+/// Quickselect, with weights in place of counts.
+fn weighted_select(candidates: &mut [(f32, u32)], goal: u32) -> Option<f32> {
+    let middle = candidates.len().checked_sub(1)? / 2;
+    let (higher, &mut (value, weight), lower) =
+        candidates.select_nth_unstable_by(middle, |a, b| b.0.total_cmp(&a.0));
+    match goal.saturating_sub(higher.iter().map(|&(_, weight)| weight).sum()) {
+        0 => weighted_select(higher, goal),
+        missing if missing <= weight => Some(value),
+        missing => weighted_select(lower, missing - weight),
+    }
+}

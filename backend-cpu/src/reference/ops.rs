@@ -85,6 +85,11 @@ pub fn compute(graph: &Graph, op: &Op, lens: &[usize], value: Values) -> Vec<u32
             let x = value(x);
             x.floats().chunks(x.width()).flat_map(|row| largest(row, count)).collect()
         }
+        Op::Cutoff(operands) => {
+            let [x, weights, goals] = operands.map(value);
+            let rows = x.floats().chunks(x.width()).zip(weights.words().chunks(x.width()));
+            rows.zip(goals.words()).map(|(row, &goal)| cutoff(row, goal).to_bits()).collect()
+        }
         Op::State(..) | Op::Constant(_) | Op::Assign(_) | Op::Scatter(_) | Op::DeltaRule(_) => {
             unreachable!("memory is not computed")
         }
@@ -123,6 +128,16 @@ fn largest(row: &[f32], count: usize) -> Vec<u32> {
     let mut sorted = row.to_vec();
     sorted.sort_by(|a, b| b.total_cmp(a));
     cast_slice(&sorted[..count]).to_vec()
+}
+
+fn cutoff((values, weights): (&[f32], &[u32]), goal: u32) -> f32 {
+    let (mut sorted, mut sum) = (Vec::from_iter(values.iter().zip(weights)), 0);
+    sorted.sort_by(|a, b| b.0.total_cmp(a.0));
+    let last = sorted.into_iter().find(|&(_, weight)| {
+        sum += weight;
+        goal > 0 && sum >= goal
+    });
+    last.map_or(f32::MIN, |(&value, _)| value)
 }
 
 fn top_k(row: &[f32], count: usize) -> Vec<u32> {

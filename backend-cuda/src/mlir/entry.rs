@@ -54,7 +54,7 @@ fn run<'b, 'c>(
     let call = |rest: &[Value<'c>]| drop(ir.call(schedule.skeleton, &[&start, rest].concat(), &[]));
     match &signature.kernel {
         Kernel::Rows(rows) => scope.row_kernel(rows, schedule, frame),
-        Kernel::Gather(_) | Kernel::TopK(_) => call(&[]),
+        Kernel::Gather(_) | Kernel::Cutoff(_) | Kernel::TopK(_) => call(&[]),
         Kernel::ArgMax(_) | Kernel::Largest(_) => call(&workspace),
         Kernel::Attention(a) => {
             let operands = [a.queries, a.keys, a.values, a.pages].map(|id| scope.buffer(frame, id));
@@ -76,8 +76,9 @@ fn run<'b, 'c>(
         // Each segment gets its own copy of the skeleton.
         Kernel::Matmul(matmul) => {
             let (input, mut first) = (scope.buffer(frame, matmul.input), 0);
+            let of_all = ir.call("column_block", &[], &[I32])[0];
             for (segment, &blocks) in schedule.segments.iter().enumerate() {
-                let block = ir.arith("subi", &[ir.id("gpu.block_id", 'x'), ir.int(first)]);
+                let block = ir.arith("subi", &[of_all, ir.int(first)]);
                 ir.when(ir.below(block, ir.int(blocks)), || {
                     call(&[input, ir.int(segment), block, workspace[0]])
                 });
@@ -128,6 +129,12 @@ fn hooks<'b>(scope: Scope<'b, '_>, kernel: &'b Kernel, schedule: &Schedule) {
             scope.value_hook("value", 2, &largest.value);
             vec![(largest.count, &largest.stores)]
         }
+        Kernel::Cutoff(cutoff) => {
+            scope.value_hook("value", 2, &cutoff.value);
+            scope.value_hook("weight", 2, &cutoff.weight);
+            scope.value_hook("goal", 1, &cutoff.goal);
+            vec![(1, &cutoff.stores)]
+        }
         Kernel::TopK(top) => {
             scope.value_hook("value", 2, &top.value);
             vec![(top.count, &top.stores)]
@@ -151,5 +158,6 @@ fn matmul_hooks<'b>(scope: Scope<'b, '_>, matmul: &'b Matmul, schedule: &Schedul
         scope.staged_weights(&matrices);
     }
     matmul.routing.iter().for_each(|routing| scope.value_hook("expert_of", 1, &routing.expert));
+    matmul.gathered_row.iter().for_each(|row| scope.value_hook("gathered_row", 2, row));
     matmul.prologue.iter().for_each(|rows| scope.prologue(rows, schedule));
 }

@@ -66,7 +66,7 @@ fn context() -> Context {
 fn build<'c>(context: &'c Context, signature: &Signature) -> Module<'c> {
     let ir = Builder::new(context);
     // Kernels that use what only their own generation has do not run on later ones.
-    let own = if signature.schedule.skeleton == "wgmma" { "a" } else { "" };
+    let own = if signature.schedule.uses_warpgroups { "a" } else { "" };
     let chip = format!("sm_{}{own}", signature.capability);
     let target = format!(r#"[#nvvm.target<O = 3, chip = "{chip}", features = "+ptx80">]"#);
     ir.module(&target, || entry::kernel(&ir, signature))

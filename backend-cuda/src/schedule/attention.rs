@@ -5,12 +5,14 @@ use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{Attention, Role};
 use whipcrack_lowering::{Grid, Heads, MAX_SLICE, SplitKernel, SumOrder, is_ready};
 
-use super::{EPILOGUE_RUN, Job, MMA_M, ROW_PADDING, Schedule, WARP};
+use super::{EPILOGUE_RUN, Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARPS};
 
 /// The most warps in a block of `flash`.
 const MAX_FLASH_WARPS: usize = 8;
 /// A warp of `flash` passes its output to the epilogue through eight padded rows of a unit.
 const FLASH_STAGING_BYTES: usize = 8 * (UNIT + 8) * size_of::<f32>();
+/// The dimensions in a panel of wgmma, and the keys in a stage of such panels.
+const PANEL: usize = 64;
 /// `splits` has eight warps and takes a key for each of an MMA's K dimension, twice in a split.
 const SPLIT_WARPS: usize = 8;
 const MMA_K: usize = 16;
@@ -55,12 +57,31 @@ impl FlashTile {
         let scores = if self.team > 1 { warps * MMA_M * self.keys } else { 0 };
         2 * self.keys * (key + value) + scores * size_of::<f32>()
     }
+
+    /// Completes a schedule that has its threads.
+    fn launch(self, schedule: Schedule, heads: &Heads) -> (Schedule, Grid) {
+        let constants = vec![
+            ("KEYS", self.keys),
+            ("TEAM", self.team),
+            ("SLICE", heads.slice()),
+            ("WARPGROUPS", schedule.uses_warpgroups.into()),
+        ];
+        let grid = Grid {
+            items_per_row: heads.group,
+            z: heads.size / heads.slice() / self.team,
+            ..Grid::by_rows(heads.kv_heads, schedule.threads / WARP / self.team * MMA_M)
+        };
+        (Schedule { constants, ..schedule }, grid)
+    }
 }
 
 impl Job<'_> {
     pub(super) fn attention(&self, attention: &Attention) -> (Schedule, Grid) {
         let heads = self.lowering.heads(attention);
         let (mut schedule, grid) = match self.step.role {
+            Role::Prompt if self.arch.warpgroups && (PANEL..=MAX_SLICE).contains(&heads.size) => {
+                self.flash_on_warpgroups(&heads)
+            }
             Role::Prompt => self.flash(&heads),
             Role::Decode => self.splits(&heads),
         };
@@ -91,15 +112,23 @@ impl Job<'_> {
         let warps = teams * tile.team;
         let schedule = Schedule {
             shared_bytes: tile.shared_bytes(heads, warps).max(warps * FLASH_STAGING_BYTES),
-            constants: vec![("KEYS", tile.keys), ("TEAM", tile.team), ("SLICE", heads.slice())],
             ..Schedule::new("flash", warps * WARP)
         };
-        let grid = Grid {
-            items_per_row: heads.group,
-            z: slices / tile.team,
-            ..Grid::by_rows(heads.kv_heads, teams * MMA_M)
+        tile.launch(schedule, heads)
+    }
+
+    /// The warpgroups of a block share its keys, and one's softmax runs while another multiplies.
+    fn flash_on_warpgroups(&self, heads: &Heads) -> (Schedule, Grid) {
+        let query_tiles = (self.lowering.capacity() * heads.group).div_ceil(WARPGROUP_M);
+        let is_occupied = self.lowering.device.is_occupied_by(query_tiles / 2 * heads.kv_heads);
+        let warpgroups: usize = self.step.choose(if is_occupied { &[2, 3, 1] } else { &[1, 2, 3] });
+        let schedule = Schedule {
+            uses_warpgroups: true,
+            // Two stages of keys and values.
+            shared_bytes: 4 * PANEL * Element::F16.size_of(heads.size.next_multiple_of(PANEL)),
+            ..Schedule::new("flash", warpgroups.min(query_tiles) * WARPGROUP_WARPS * WARP)
         };
-        (schedule, grid)
+        FlashTile { team: 1, keys: PANEL }.launch(schedule, heads)
     }
 
     fn splits(&self, heads: &Heads) -> (Schedule, Grid) {

@@ -8,19 +8,18 @@ use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Matmul;
 use whipcrack_lowering::{Grid, THREADS, Workspace, routing_constants, segment_workgroups};
 
-use super::{Job, MMA_M, ROW_PADDING, Schedule, WARP, epilogue_run};
+use super::{Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARPS, epilogue_run};
 
 /// The rows of weights that a warp loads together, one for each lane.
 const STRIP: usize = WARP;
 
-/// A warpgroup is four warps, which multiply 64 rows.
-const WARPGROUP_WARPS: usize = 4;
-const WARPGROUP_M: usize = 64;
 /// The stages of `wgmma`'s pipeline that shared memory holds.
 const INPUT_STAGES: usize = 4;
 const WEIGHT_STAGES: usize = 3;
 /// What a block of `wgmma` costs whatever its size, as the rows times strips that take as long.
 const BLOCK_OVERHEAD: usize = 192;
+/// The words of float weights that a producer thread has registers for.
+const FLOAT_WORDS: usize = 32;
 
 /// A block of `wgmma`: consumer warpgroups that multiply, and producer warps that feed them.
 #[derive(Clone, Copy)]
@@ -34,24 +33,24 @@ struct WgmmaTile {
 
 impl WgmmaTile {
     /// The tiles that suit a batch of so many rows.
-    fn candidates(rows: usize) -> [Self; 4] {
+    fn candidates(rows: usize) -> Vec<Self> {
         match rows {
             ..=32 => {
                 let m = rows.next_multiple_of(MMA_M);
-                [
+                vec![
                     Self { m, strips: 2, depth: 8, producer_warps: 16 },
                     Self { m, strips: 4, depth: 2, producer_warps: 8 },
                     Self { m, strips: 2, depth: 4, producer_warps: 8 },
                     Self { m, strips: 2, depth: 2, producer_warps: 4 },
                 ]
             }
-            33..=64 => [
+            33..=64 => vec![
                 Self { m: 64, strips: 4, depth: 4, producer_warps: 8 },
                 Self { m: 64, strips: 2, depth: 4, producer_warps: 8 },
                 Self { m: 64, strips: 4, depth: 2, producer_warps: 8 },
                 Self { m: 64, strips: 2, depth: 8, producer_warps: 16 },
             ],
-            _ => [
+            _ => vec![
                 Self { m: 128, strips: 4, depth: 4, producer_warps: 8 },
                 Self { m: 128, strips: 4, depth: 2, producer_warps: 8 },
                 Self { m: 64, strips: 4, depth: 4, producer_warps: 8 },
@@ -68,9 +67,9 @@ impl WgmmaTile {
         self.m.div_ceil(WARPGROUP_M) * WARPGROUP_WARPS + self.producer_warps
     }
 
-    /// Whether a producer thread holds only one unit of weights for each stage.
-    fn has_one_load_per_thread(self) -> bool {
-        self.strips * self.depth <= self.producer_warps
+    /// The units of weights that a producer thread holds for each stage.
+    fn loads_per_thread(self) -> usize {
+        (self.strips * self.depth).div_ceil(self.producer_warps)
     }
 
     fn shared_bytes(self) -> usize {
@@ -134,11 +133,12 @@ impl Job<'_> {
 
     fn wgmma(&self, matmul: &Matmul) -> Vec<(Schedule, Grid)> {
         // Float weights take several times the registers on their way to shared memory.
-        let mut operands = matmul.segments.iter().flat_map(|segment| &segment.operands);
-        let has_floats =
-            operands.any(|o| self.plan[o.weights].packing().format.quantized().is_none());
-        let mut tiles = WgmmaTile::candidates(self.lowering.rows_per_matrix(matmul)).to_vec();
-        tiles.retain(|tile| !has_floats || tile.has_one_load_per_thread());
+        let operands = matmul.segments.iter().flat_map(|segment| &segment.operands);
+        let formats = operands.map(|operand| self.plan[operand.weights].packing().format);
+        let floats = formats.filter(|format| format.quantized().is_none());
+        let float_words = floats.map(|format| format.size_of(UNIT) / size_of::<u32>()).max();
+        let mut tiles = WgmmaTile::candidates(self.lowering.rows_per_matrix(matmul));
+        tiles.retain(|tile| tile.loads_per_thread() * float_words.unwrap_or(0) <= FLOAT_WORDS);
         // Schedules are numbered by estimated time. A wave of blocks lasts as long if it is not full.
         tiles.sort_by_key(|tile| {
             let waves = self.blocks(matmul, tile.m, tile.n()).div_ceil(self.arch.processors);
@@ -148,14 +148,14 @@ impl Job<'_> {
 
         // The stages of weights that wait in registers. Fetching them together takes twice as many.
         let (prefetch_stages, fetch_together) = match () {
-            _ if has_floats => (1, false),
-            _ if tile.has_one_load_per_thread() => (2, true),
+            _ if float_words.is_some() => (1, false),
+            _ if tile.loads_per_thread() == 1 => (2, true),
             _ => (3, false),
         };
         let schedule = Schedule {
+            uses_warpgroups: true,
             shared_bytes: tile.shared_bytes(),
             constants: vec![
-                ("UNITS", self.lowering.units(matmul)),
                 ("TILE_M", tile.m),
                 ("STRIPS", tile.strips),
                 ("LOADERS", tile.producer_warps),
@@ -190,7 +190,6 @@ impl Job<'_> {
         let schedule = Schedule {
             shared_bytes: tile.shared_bytes(input, depth),
             constants: vec![
-                ("UNITS", self.lowering.units(matmul)),
                 ("TILE_M", tile.m()),
                 ("STRIPS", tile.strips()),
                 ("LOADERS", tile.warps()),
@@ -215,6 +214,7 @@ impl Job<'_> {
         schedule.segments = segment_blocks(matmul, n);
         (schedule.min_resident_blocks, schedule.epilogue_run) = (Some(1), epilogue_run(matmul));
         schedule.constants.push(("STAGES_BYTES", schedule.shared_bytes));
+        schedule.constants.extend(self.lowering.tile_constants(matmul));
         schedule.constants.extend(routing_constants(matmul));
         schedule.shared_bytes += pair_bytes(matmul, m);
         let grid = self.lowering.tile_grid(matmul, schedule.segments.iter().sum(), m);

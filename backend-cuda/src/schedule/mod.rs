@@ -15,7 +15,7 @@ use whipcrack_core::plan::{
     Allocation, ArgMax, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
 };
 use whipcrack_lowering::{
-    BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair, intern,
+    BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair, cutoff_sizes, intern,
     vector_width,
 };
 
@@ -23,6 +23,9 @@ use crate::arch::{Arch, MAX_THREADS, WARP};
 
 /// The rows of an `mma.sync` instruction.
 const MMA_M: usize = 16;
+/// A warpgroup is four warps, which multiply 64 rows.
+const WARPGROUP_WARPS: usize = 4;
+const WARPGROUP_M: usize = 64;
 /// Each row of a tile in shared memory is padded by this many bytes, to avoid bank conflicts.
 const ROW_PADDING: usize = 16;
 /// The columns that a lane of a tensor core's epilogue has side by side.
@@ -68,6 +71,8 @@ pub(crate) struct Slot {
 pub(crate) struct Schedule {
     pub skeleton: &'static str,
     pub threads: usize,
+    /// Whether it has wgmma, which only sm_90 itself runs.
+    pub uses_warpgroups: bool,
     /// The second number of `__launch_bounds__`, which bounds a block's registers.
     pub min_resident_blocks: Option<usize>,
     pub shared_bytes: usize,
@@ -88,6 +93,7 @@ impl Schedule {
         Self {
             skeleton,
             threads,
+            uses_warpgroups: false,
             min_resident_blocks: None,
             shared_bytes: 0,
             epilogue_run: 1,
@@ -178,6 +184,11 @@ impl Job<'_> {
             Kernel::DeltaRule(rule) => return self.delta_rule(rule),
             Kernel::ArgMax(argmax) => self.argmax(argmax),
             Kernel::Largest(largest) => self.largest(largest),
+            Kernel::Cutoff(cutoff) => {
+                let (constants, shared_bytes) = cutoff_sizes(cutoff);
+                let (schedule, grid) = plain("cutoff", (constants, Grid::by_rows(1, 1)), shared_bytes);
+                (Schedule { threads: MAX_THREADS, ..schedule }, grid)
+            }
             Kernel::TopK(top) => top_k(top),
             Kernel::Fetch(fetch) => {
                 // Two pointers and a flag for each block, and three counts.

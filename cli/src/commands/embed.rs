@@ -1,6 +1,7 @@
 //! `whip embed`.
 
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
@@ -45,9 +46,11 @@ impl Embed {
         ensure!(pooling != Pooling::Rank || self.query.is_some(), "a reranker needs a --query");
         embedder.check(&texts)?;
 
-        let progress = ProgressBar::new(texts.len() as u64);
+        let (progress, mut time) = (ProgressBar::new(texts.len() as u64), Duration::ZERO);
         for batch in texts.chunks(if pooling == Pooling::None { 1 } else { BATCH }) {
-            for mut vector in embedder.pool(batch)? {
+            let (start, vectors) = (Instant::now(), embedder.pool(batch)?);
+            time += start.elapsed();
+            for mut vector in vectors {
                 let line = match pooling {
                     Pooling::Rank => serde_json::to_string(&vector[0]),
                     Pooling::None => serde_json::to_string(&Vec::from_iter(vector.chunks(width))),
@@ -61,6 +64,7 @@ impl Embed {
             progress.inc(batch.len() as u64);
         }
         progress.finish_and_clear();
+        tracing::debug!("{} tokens took {time:.1?}", texts.iter().map(Vec::len).sum::<usize>());
         Ok(())
     }
 }

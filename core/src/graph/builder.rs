@@ -258,6 +258,12 @@ impl<'g> Value<'g> {
         self.builder.push(Op::Largest(self.id, count))
     }
 
+    /// See [`Op::Cutoff`]. The weights are broadcast.
+    pub fn cutoff(self, weights: impl Operand<'g>, goals: Self) -> Self {
+        let weights = weights.value(self.builder).expand(self.shape());
+        self.builder.push(Op::Cutoff([self.id, weights.id, goals.id]))
+    }
+
     /// See [`Op::TopK`].
     pub fn top_k(self, count: usize) -> Self {
         self.builder.push(Op::TopK(self.id, count))

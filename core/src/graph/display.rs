@@ -36,6 +36,7 @@ impl Op {
                 Some(_) => format!("delta rule in steps with epsilon {}", rule.epsilon),
                 None => format!("delta rule in a scan with epsilon {}", rule.epsilon),
             },
+            Op::Cutoff(_) => "cutoff".into(),
             Op::Largest(_, count) => format!("largest {count}"),
             Op::TopK(_, count) => format!("top {count}"),
             Op::ArgMax(_) => "argmax".into(),

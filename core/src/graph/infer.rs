@@ -203,6 +203,14 @@ fn result(g: &Graph, op: &Op) -> Checked<(Type, Shape)> {
             require(width <= LONGEST_RANKING, "a row holds up to 524288 values")?;
             (Type::F32, Shape::new(rows, &[*count]))
         }
+        Op::Cutoff([x, weights, goals]) => {
+            let &[rows, Fixed(_)] = &floats(x)?[..] else { return Err("it needs a matrix") };
+            let has = |id: NodeId, shape: &Shape| g[id].ty == Type::U32 && g[id].shape == *shape;
+            let column = Shape::new(rows, &[1]);
+            require(has(*weights, &g[*x].shape), "each value needs an integer weight")?;
+            require(has(*goals, &column), "each row needs an integer goal")?;
+            (Type::F32, column)
+        }
         Op::TopK(x, count) => {
             let &[rows, Fixed(width)] = &floats(x)?[..] else { return Err("it needs a matrix") };
             require(*count <= width.min(MAX_SLOTS), "it picks up to 32 of a row's columns")?;

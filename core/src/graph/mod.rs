@@ -100,6 +100,11 @@ pub enum Op {
     /// For each row of `[rows, n]`, so many of its largest values, from the largest down. The
     /// order is that of [`f32::total_cmp`].
     Largest(NodeId, usize),
+    /// `[values, weights, goals]`: for each row of `[rows, n]`, the largest value such that the
+    /// integer weights of those that reach it add up to the row's goal, as `[rows, 1]`. It is
+    /// [`f32::MIN`] if the goal is zero or more than all weights, whose sum is below `2^32`. The
+    /// order is that of [`f32::total_cmp`].
+    Cutoff([NodeId; 3]),
     /// For each row of `[rows, n]`, the columns of so many of its largest values, from the largest
     /// down. Of equal values the first comes first, and NaN ranks above all others.
     TopK(NodeId, usize),
@@ -179,7 +184,7 @@ impl Op {
             | MatMul(ids)
             | Rope(ids, _)
             | Assign(ids) => ids.iter_mut().collect(),
-            Scatter(ids) => ids.iter_mut().collect(),
+            Scatter(ids) | Cutoff(ids) => ids.iter_mut().collect(),
             Map(_, ids) => ids.iter_mut().collect(),
             IndexedLinear(l) => vec![&mut l.x, &mut l.weights, &mut l.ids],
             Attention(a) => {

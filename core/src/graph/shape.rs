@@ -29,6 +29,10 @@ pub enum Symbol {
     Outputs,
     /// Those whose next token is sampled. With none, the sampler's steps are skipped.
     Sampled,
+    /// Those of them whose filters must look through all their scores.
+    Filtered,
+    /// Those of them whose log-probabilities are wanted.
+    Rated,
 }
 
 /// Values for the [symbols](Symbol).
@@ -40,12 +44,21 @@ pub struct Counts {
     pub outputs: usize,
     /// [`Symbol::Sampled`]; may be zero.
     pub sampled: usize,
+    /// [`Symbol::Filtered`]; may be zero.
+    pub filtered: usize,
+    /// [`Symbol::Rated`]; may be zero.
+    pub rated: usize,
 }
 
 impl Counts {
     /// The same number of rows in every dimension.
     pub const fn all(rows: usize) -> Self {
-        Self { tokens: rows, outputs: rows, sampled: rows }
+        Self { tokens: rows, outputs: rows, sampled: rows, filtered: rows, rated: rows }
+    }
+
+    /// A batch in which no row is sampled.
+    pub const fn greedy(tokens: usize, outputs: usize) -> Self {
+        Self { tokens, outputs, ..Self::all(0) }
     }
 
     /// Whether no count exceeds that of `capacity`.
@@ -53,6 +66,8 @@ impl Counts {
         self.tokens <= capacity.tokens
             && self.outputs <= capacity.outputs
             && self.sampled <= capacity.sampled
+            && self.filtered <= capacity.filtered
+            && self.rated <= capacity.rated
     }
 }
 
@@ -63,6 +78,10 @@ impl Dim {
     pub const OUTPUTS: Self = Self::Symbolic(Symbol::Outputs, 1);
     /// A row for each sampled output.
     pub const SAMPLED: Self = Self::Symbolic(Symbol::Sampled, 1);
+    /// A row for each filtered output.
+    pub const FILTERED: Self = Self::Symbolic(Symbol::Filtered, 1);
+    /// A row for each rated output.
+    pub const RATED: Self = Self::Symbolic(Symbol::Rated, 1);
 
     /// The length in a batch of this size.
     pub fn len(self, counts: Counts) -> usize {
@@ -72,6 +91,8 @@ impl Dim {
                 Some(Symbol::Tokens) => counts.tokens,
                 Some(Symbol::Outputs) => counts.outputs,
                 Some(Symbol::Sampled) => counts.sampled,
+                Some(Symbol::Filtered) => counts.filtered,
+                Some(Symbol::Rated) => counts.rated,
             }
     }
 
@@ -249,6 +270,8 @@ impl fmt::Display for Symbol {
             Self::Tokens => "tokens",
             Self::Outputs => "outputs",
             Self::Sampled => "sampled",
+            Self::Filtered => "filtered",
+            Self::Rated => "rated",
         })
     }
 }

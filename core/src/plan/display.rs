@@ -50,7 +50,8 @@ impl fmt::Display for Kernel {
         match self {
             Self::Rows(rows) => write!(f, "rows\n{rows}"),
             Self::Matmul(matmul) => {
-                writeln!(f, "matmul with {}", matmul.input)?;
+                let gathered = matmul.gathered_row.as_ref().map(|row| format!("[{row}]"));
+                writeln!(f, "matmul with {}{}", matmul.input, gathered.unwrap_or_default())?;
                 if let Some(Routing { expert, slots, experts, fan, .. }) = &matmul.routing {
                     writeln!(
                         f,
@@ -115,6 +116,11 @@ impl fmt::Display for Kernel {
             Self::Largest(l) => {
                 writeln!(f, "largest {}\n  for col in {}: {}", l.count, l.width, l.value)?;
                 stores(f, &l.stores)
+            }
+            Self::Cutoff(c) => {
+                writeln!(f, "cutoff at {}\n  for col in {}: {}", c.goal, c.width, c.value)?;
+                writeln!(f, "  weighing {}", c.weight)?;
+                stores(f, &c.stores)
             }
             Self::TopK(top) => {
                 writeln!(f, "top {}\n  for col in {}: {}", top.count, top.width, top.value)?;

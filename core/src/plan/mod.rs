@@ -22,7 +22,7 @@ pub use handover::{Handover, HostPart};
 pub use order::{Fold, Grouping, SumOrder};
 pub use routing::{Fan, Routing, TopK};
 pub use step::{
-    ArgMax, Attention, DeltaRule, Gather, Kernel, Largest, Matmul, Operand, RowLoop, Segment, Step,
+    ArgMax, Attention, Cutoff, DeltaRule, Gather, Kernel, Largest, Matmul, Operand, RowLoop, Segment, Step,
     Store,
 };
 pub use verify::Invalid;

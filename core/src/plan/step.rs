@@ -42,6 +42,7 @@ pub enum Kernel {
     DeltaRule(DeltaRule),
     ArgMax(ArgMax),
     Largest(Largest),
+    Cutoff(Cutoff),
     TopK(TopK),
     Fetch(Fetch),
     Admit(Admit),
@@ -81,6 +82,9 @@ pub struct RowLoop {
 pub struct Matmul {
     /// The activations.
     pub input: BufferId,
+    /// If present, a row's activations are several rows of an f16 input end to end, as a
+    /// convolution's are. This is the one that holds [`Var::Col`] for [`Var::Row`].
+    pub gathered_row: Option<Expr>,
     /// If present, this computes the input, a single row of `Q8` or of floats. It has one span,
     /// and must sum and quantize as it would in a step of its own. Its first store is the input, and
     /// never reaches memory. Any others do, and nothing in the step reads them.
@@ -225,6 +229,22 @@ pub struct Largest {
     pub stores: Vec<Store>,
 }
 
+/// See [`Op::Cutoff`](crate::graph::Op::Cutoff). The epilogue runs once a row, with `Col` zero and
+/// the result as `Acc(0)`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cutoff {
+    /// The range of [`Var::Col`] in `value` and `weight`.
+    pub width: usize,
+    /// The candidates.
+    pub value: Expr,
+    /// Their weights.
+    pub weight: Expr,
+    /// In terms of [`Var::Row`].
+    pub goal: Expr,
+    /// The epilogue.
+    pub stores: Vec<Store>,
+}
+
 impl Store {
     /// Stores `value` at the skeleton's own row and column.
     pub fn here(buffer: BufferId, value: impl Into<Expr>) -> Self {
@@ -246,6 +266,13 @@ impl Store {
     pub fn map(&self, change: impl FnMut(&Expr) -> Expr) -> Self {
         let [row, col, value, when] = self.exprs().map(change);
         Self { buffer: self.buffer, row, col, value, when }
+    }
+}
+
+impl Matmul {
+    /// One that reads its input as it lies.
+    pub fn new(input: BufferId, segments: Vec<Segment>, routing: Option<Routing>) -> Self {
+        Self { input, gathered_row: None, prologue: None, segments, routing }
     }
 }
 
@@ -277,6 +304,7 @@ impl Kernel {
             | Self::Attention(Attention { stores, .. })
             | Self::DeltaRule(DeltaRule { stores, .. })
             | Self::Largest(Largest { stores, .. })
+            | Self::Cutoff(Cutoff { stores, .. })
             | Self::TopK(TopK { stores, .. })
             | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
             Self::Fetch(_) | Self::Admit(_) => Vec::new(),
@@ -292,6 +320,7 @@ impl Kernel {
             | Self::Attention(Attention { stores, .. })
             | Self::DeltaRule(DeltaRule { stores, .. })
             | Self::Largest(Largest { stores, .. })
+            | Self::Cutoff(Cutoff { stores, .. })
             | Self::TopK(TopK { stores, .. })
             | Self::ArgMax(ArgMax { stores, .. }) => vec![stores],
             Self::Fetch(_) | Self::Admit(_) => Vec::new(),
@@ -305,7 +334,8 @@ impl Kernel {
             Self::Matmul(p) => {
                 let epilogues = p.segments.iter_mut().flat_map(|s| exprs_mut(&mut s.stores));
                 let prologue = p.prologue.iter_mut().flat_map(RowLoop::exprs_mut);
-                prologue.chain(epilogues).chain(p.routing.as_mut().map(|r| &mut r.expert)).collect()
+                let expert = p.routing.as_mut().map(|r| &mut r.expert);
+                prologue.chain(epilogues).chain(expert).chain(&mut p.gathered_row).collect()
             }
             Self::Gather(g) => exprs_mut(&mut g.stores).chain([&mut g.index]).collect(),
             Self::Attention(a) => {
@@ -324,6 +354,9 @@ impl Kernel {
             | Self::TopK(TopK { value, stores, .. })
             | Self::Largest(Largest { value, stores, .. }) => {
                 exprs_mut(stores).chain([value]).collect()
+            }
+            Self::Cutoff(Cutoff { value, weight, goal, stores, .. }) => {
+                exprs_mut(stores).chain([value, weight, goal]).collect()
             }
             Self::Fetch(Fetch { place, choice, cache, .. }) => {
                 let chosen = choice.as_mut().map(|choice| &mut choice.expert);
@@ -352,6 +385,7 @@ impl Kernel {
             | Self::DeltaRule(_)
             | Self::ArgMax(_)
             | Self::Largest(_)
+            | Self::Cutoff(_)
             | Self::TopK(_)
             | Self::Admit(_) => Vec::new(),
             Self::Fetch(f) => f.cache.iter().map(|&(cache, _)| cache).chain([f.source]).collect(),
@@ -400,7 +434,7 @@ impl Kernel {
         }
         self.epilogues_mut().into_iter().flatten().for_each(|s| s.buffer = name(s.buffer));
         let operands: Vec<&mut BufferId> = match self {
-            Self::Rows(_) | Self::ArgMax(_) | Self::Largest(_) | Self::TopK(_) => Vec::new(),
+            Self::Rows(_) | Self::ArgMax(_) | Self::Largest(_) | Self::Cutoff(_) | Self::TopK(_) => Vec::new(),
             Self::Matmul(p) => {
                 let weights =
                     p.segments.iter_mut().flat_map(|s| &mut s.operands).map(|o| &mut o.weights);

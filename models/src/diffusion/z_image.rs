@@ -76,14 +76,20 @@ impl Transformer {
         Ok(Self { channels: patches.width() / PATCH.pow(2), caption_width, width, head_size })
     }
 
-    /// The cosines and sines for a row, by its place in the caption, its row and its column.
-    pub fn rotations(self, place: [usize; 3]) -> impl Iterator<Item = f32> {
-        let of_axis = move |(at, eighths): (usize, usize)| {
-            let pairs = self.head_size * eighths / 16;
-            (0..pairs).map(move |n| at as f64 * ROPE_BASE.powf(-(n as f64) / pairs as f64))
-        };
-        let angles = place.into_iter().zip(ROPE_EIGHTHS).flat_map(of_axis);
-        angles.flat_map(|angle| [angle.cos() as f32, angle.sin() as f32])
+    /// The cosines and sines for some rows, each by its place in the caption, its row and its column.
+    pub fn rotations(self, places: &[[usize; 3]]) -> Vec<f32> {
+        let tables = [0, 1, 2].map(|axis| {
+            let pairs = self.head_size * ROPE_EIGHTHS[axis] / 16;
+            let of_place = |at: usize| {
+                let angle = |n: usize| at as f64 * ROPE_BASE.powf(-(n as f64) / pairs as f64);
+                let angles = (0..pairs).map(angle);
+                Vec::from_iter(angles.flat_map(|angle| [angle.cos() as f32, angle.sin() as f32]))
+            };
+            let last = places.iter().map(|place| place[axis]).max().unwrap_or(0);
+            Vec::from_iter((0..=last).map(of_place))
+        });
+        let parts = places.iter().flat_map(|place| [0, 1, 2].map(|n| &tables[n][place[n]][..]));
+        Vec::from_iter(parts).concat()
     }
 
     /// The graph of a stage, for sequences of up to `capacity` rows in all.

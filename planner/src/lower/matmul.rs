@@ -104,7 +104,7 @@ impl Lowering<'_> {
         let result = self.scratch(shape, Element::F32);
         let stores = vec![Store::here(result, Var::Acc(0))];
         let segments = vec![Segment { width, operands: vec![operand], stores }];
-        self.push(rows, Kernel::Matmul(Matmul { input, prologue: None, segments, routing }));
+        self.push(rows, Kernel::Matmul(Matmul::new(input, segments, routing)));
         result
     }
 }

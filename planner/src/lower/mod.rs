@@ -11,7 +11,7 @@ use whipcrack_core::graph::{
 };
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Attention, Buffer, DeltaRule, Gather, Home, Kernel, Largest, RowLoop, Step,
+    Allocation, ArgMax, Attention, Buffer, Cutoff, DeltaRule, Gather, Home, Kernel, Largest, RowLoop, Step,
     Store, TopK,
 };
 use whipcrack_core::tensor::Tensor;
@@ -137,6 +137,14 @@ impl<'g> Lowering<'g> {
                 let (width, value) = (self.shape(*x).at(1), self.element(*x));
                 return Some(self.emit(node, Var::Acc(0), |stores| {
                     Kernel::Largest(Largest { width, value, count: *count, stores })
+                }));
+            }
+            Op::Cutoff(operands) => {
+                let width = self.shape(operands[0]).at(1);
+                let [value, weight] = [0, 1].map(|n| self.element(operands[n]));
+                let goal = self.element(operands[2]).substitute(&[(Var::Col, 0_u32.into())]);
+                return Some(self.emit(node, Var::Acc(0), |stores| {
+                    Kernel::Cutoff(Cutoff { width, value, weight, goal, stores })
                 }));
             }
             Op::TopK(x, count) => {

@@ -147,7 +147,7 @@ fn pair(fusion: &Fusion, at: usize) -> Option<Patch> {
     let mut absorbed = vec![first.at, second.at];
     absorbed.dedup();
     let (input, routing) = (first.input, first.routing.cloned());
-    let kernel = Kernel::Matmul(Matmul { input, prologue: None, segments: vec![segment], routing });
+    let kernel = Kernel::Matmul(Matmul::new(input, vec![segment], routing));
     Some(Patch { absorbed, kernel })
 }
 
@@ -162,7 +162,7 @@ struct Plain<'a> {
 
 fn plain_matmul<'a>(fusion: &'a Fusion, buffer: BufferId) -> Option<Plain<'a>> {
     let at = fusion.private_producer(buffer)?;
-    let Kernel::Matmul(Matmul { input, prologue: None, segments, routing }) =
+    let Kernel::Matmul(Matmul { input, gathered_row: None, prologue: None, segments, routing }) =
         &fusion.step(at).kernel
     else {
         return None;

@@ -4,6 +4,7 @@ mod dead;
 mod delta;
 mod epilogue;
 mod memory;
+mod patches;
 mod quantize;
 mod range;
 mod router;
@@ -77,6 +78,7 @@ pub static PASSES: &[Pass] = {
         pass("norm-quantize", Rule(quantize::after_norm), "quantize activations as they are normalized"),
         pass("activation-quantize", Rule(quantize::after_activation), "quantize activations where they are made"),
         pass("merge-siblings", Rule(siblings::matmuls), "run the matmuls of one input as one step"),
+        pass("gather-patches", Rule(patches::gather), "gather a convolution's patches in its matmul"),
         pass("merge-norms", Rule(siblings::row_loops), "run the norms of a token's heads as one step"),
         pass("copy-norms", Plan(quantize::for_each_matmul), "give each matmul of a lone row its own norm, to be its prologue"),
         pass("prologue", Rule(quantize::prologue), "compute a lone row's activations in its matmul"),

@@ -8,7 +8,7 @@
 
 use whipcrack_core::expr::Prim;
 use whipcrack_core::graph::{
-    Builder, Element, Error, Graph, IndexedLinear, NodeId, Op, Reduction, Value,
+    Builder, Dim, Element, Error, Graph, IndexedLinear, NodeId, Op, Reduction, Value,
 };
 
 use super::Target;
@@ -56,19 +56,27 @@ fn scaled(g: &Builder, mut matmul: Op) -> Value<'_> {
     product * for_each_row(excess, product)
 }
 
-/// Whether a value is the result of a norm or of attention, perhaps with a gain.
+/// Whether a value comes from f16, from a norm or from attention, perhaps with a gain and a bias.
 fn is_bounded(graph: &Graph, id: NodeId) -> bool {
+    let rows = |id: NodeId| graph[id].shape.as_matrix().0;
+    let is_parameter = |term: NodeId| match graph[term].op {
+        Op::Constant(_) | Op::Scalar(_) => true,
+        _ => rows(id).symbol().is_some() && rows(term) == Dim::Fixed(1),
+    };
     match &graph[id].op {
-        Op::Attention(_) => true,
-        Op::Reshape(x, _) | Op::Slice(x, ..) | Op::Rope([x, _], _) | Op::Hadamard(x, _) => {
-            is_bounded(graph, *x)
-        }
+        Op::Attention(_) | Op::State(_, Element::F16, _) => true,
+        Op::Scalar(value) => *value == 0.0.into(),
+        Op::Reshape(x, _)
+        | Op::Expand(x, _)
+        | Op::Slice(x, ..)
+        | Op::Gather([x, _])
+        | Op::Rope([x, _], _)
+        | Op::Hadamard(x, _) => is_bounded(graph, *x),
         Op::Concat(parts, _) => parts.iter().all(|&part| is_bounded(graph, part)),
-        Op::Map(Prim::Mul | Prim::Div, factors) => match graph[factors[1]].op {
-            Op::Map(Prim::Rsqrt, _) => true,
-            Op::Constant(_) | Op::Scalar(_) => is_bounded(graph, factors[0]),
-            _ => false,
-        },
+        Op::Map(Prim::Mul, terms) if matches!(graph[terms[1]].op, Op::Map(Prim::Rsqrt, _)) => true,
+        Op::Map(Prim::Add | Prim::Mul | Prim::Div, terms) => {
+            is_parameter(terms[1]) && is_bounded(graph, terms[0])
+        }
         _ => false,
     }
 }

@@ -1,9 +1,11 @@
 //! The graph of one run: a model's equations, and the choice of the next tokens.
 
+use whipcrack_core::expr::Prim;
 use whipcrack_core::graph::{Builder, Dim, Element, Graph, Shape, Value};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_models::forward::{Forward, Layout, Rows, state};
 
+use super::Packing;
 use super::mtp::Mtp;
 use crate::model::Equations;
 use crate::sampling::RULED_OUT;
@@ -41,7 +43,9 @@ pub(super) fn step(
     let sampler = Sampler::new(g, layout.sequences);
     let scores = sampler.adjust(logits, forward.output_rows(tokens));
     let greedy = picks.assign(logits.argmax());
-    let result = greedy.scatter(sampler.rows(), sampler.draw(scores, next_positions));
+    let drawn = sampler.draw(scores, next_positions);
+    let result = greedy.scatter(sampler.rows(), drawn);
+    sampler.rate(logits, scores, drawn);
     if let Some(mtp) = mtp {
         mtp.follow(&forward, result)?;
         (role == Role::Decode).then(advance);
@@ -49,17 +53,23 @@ pub(super) fn step(
     adapted(model, g.finish(Some(result))?)
 }
 
-/// The graph that takes the tokens of some texts to their vectors, or to a reranker's scores.
-pub(super) fn embedding(model: &Model, layout: &Layout, pooling: Pooling) -> Result<Graph, Error> {
+/// The graph that takes the tokens of some texts to sums of their vectors, or of a reranker's scores.
+pub(super) fn embedding(model: &Model, layout: &Layout, packing: Packing) -> Result<Graph, Error> {
     let g = &Builder::default();
     let file = (&*model.gguf, &model.config);
     let forward = Forward::new(file, layout, Role::Prompt, Rows::from_host(g))?;
     let result = equations(model, &forward)?;
     let hidden =
         if model.is_tapped { forward.last_layer() } else { forward.head_input() }.unwrap_or(result);
-    let output = if pooling == Pooling::Rank { forward.classify(hidden)? } else { hidden };
-    g.state(state::HIDDEN, Element::F32, output.shape()).assign(output);
-    adapted(model, g.finish(None)?)
+    let rows = if packing.pooling == Pooling::Rank { forward.classify(hidden)? } else { hidden };
+    let rows = g.state(state::HIDDEN, Element::F32, rows.shape()).assign(rows);
+
+    let spans = g.state(Packing::SPANS, Element::U32, Shape::new(Dim::OUTPUTS, &[2]));
+    let [first, len] = [0, 1].map(|word| move || spans.slice(1, word..word + 1));
+    let row = |n: usize| rows.gather((first() + (len() - 1_u32).zip(Prim::Min, n)).reshape_rows(&[]));
+    let term = |n: usize| len().zip(Prim::Less, n + 1).select(0.0, row(n));
+    let sums = (1..packing.pooled_rows()).fold(row(0), |sum, n| sum + term(n));
+    adapted(model, g.finish(Some(g.state("pooled", Element::F32, sums.shape()).assign(sums)))?)
 }
 
 fn equations<'g>(model: &Model, forward: &Forward<'g>) -> Result<Value<'g>, Error> {

@@ -8,6 +8,8 @@ use crate::{Error, Model, Options, Pooling};
 /// Each text starts on a page of its own, so that its tiles of keys are the same wherever it lies.
 /// With so many cells for each row, texts of a quarter of a page still fill a run.
 const CELLS_PER_ROW: usize = 4;
+/// The rows that the device adds up for a mean, which spares the bus most of them.
+const POOLED_ROWS: usize = 16;
 
 /// What an embedder knows of its model.
 #[derive(Clone, Copy)]
@@ -28,6 +30,14 @@ impl Packing {
         let pooling = model.pooling(options.pooling)?;
         let separator = (pooling == Pooling::Rank).then(|| model.tokenizer().ok()?.eos()).flatten();
         Ok(Some(Self { pooling, is_encoder: model.is_encoder(), separator }))
+    }
+
+    /// The state with each output's first row, and with the number of rows that it is the sum of.
+    pub const SPANS: &str = "pooled spans";
+
+    /// The most rows that an output is the sum of. A decoder's runs may end anywhere in a text.
+    pub fn pooled_rows(self) -> usize {
+        if self.pooling == Pooling::Mean && self.is_encoder { POOLED_ROWS } else { 1 }
     }
 }
 

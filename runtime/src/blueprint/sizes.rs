@@ -136,7 +136,7 @@ impl Blueprint {
         let layout = self.layout(model, options, tables_in_file);
         let graphs = match self.packing {
             Some(packing) => {
-                let graph = graph::embedding(model, &layout, packing.pooling)?;
+                let graph = graph::embedding(model, &layout, packing)?;
                 let runs = self.chunks(self.packed_rows(packing)).map(Counts::all);
                 runs.map(|counts| (graph.clone(), Role::Prompt, counts)).collect()
             }
@@ -174,7 +174,7 @@ impl Blueprint {
         let room = LOGITS_BYTES.min(capabilities.buffer_bytes) / (4 * self.vocabulary.max(1));
         let prompts = self.chunks(tokens).map(|tokens| {
             let outputs = if options.all_logits { room.clamp(1, tokens) } else { 1 };
-            (Role::Prompt, Counts { tokens, outputs, sampled: 1 })
+            (Role::Prompt, Counts { tokens, outputs, ..Counts::all(1) })
         });
         let powers = |most: usize| (0..=most.ilog2()).map(|power| 1_usize << power);
         let decode = powers(self.decode_rows()).map(|rows| (Role::Decode, Counts::all(rows)));

@@ -15,7 +15,11 @@ pub(crate) struct Winners(pub(crate) BTreeMap<String, usize>);
 impl Winners {
     /// What tuning has found for this device, of any model.
     pub fn of(device: &Device) -> Self {
-        let entry = Cache::named("tuning").get(&key(device));
+        // Earlier releases named matrices that are not square with these words.
+        let path = device.path.replacen("matrices", "matrices in GLSL", 1);
+        let entry = [device, &Device { path, ..device.clone() }]
+            .into_iter()
+            .find_map(|device| Cache::named("tuning").get(&key(device)));
         Self(entry.and_then(|entry| serde_json::from_slice(&entry).ok()).unwrap_or_default())
     }
 
@@ -91,6 +95,7 @@ pub(crate) fn shape(plan: &Plan, step: &Step) -> String {
         }
         Kernel::ArgMax(argmax) => format!("argmax of {}", argmax.width),
         Kernel::Largest(largest) => format!("largest {} of {}", largest.count, largest.width),
+        Kernel::Cutoff(cutoff) => format!("cutoff of {}", cutoff.width),
         Kernel::TopK(top) => format!("top {} of {}", top.count, top.width),
         Kernel::Fetch(_) | Kernel::Admit(_) => "fetch".into(),
     };

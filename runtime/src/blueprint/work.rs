@@ -36,10 +36,11 @@ impl Work {
         let own = match kernel {
             Kernel::Matmul(matmul) => {
                 let columns = matmul.segments.iter().map(|s| s.width * s.operands.len());
-                let mut operations = 2 * rows * plan[matmul.input].width * columns.sum::<usize>();
+                let width = plan[matmul.segments[0].operands[0].weights].width;
+                let mut operations = 2 * rows * width * columns.sum::<usize>();
                 if let Some(routing) = &matmul.routing {
-                    let apart = routing.inputs().min(routing.results());
-                    operations = operations / apart * routing.experts / routing.all_experts;
+                    let summed = routing.slots / routing.results();
+                    operations = operations * summed * routing.experts / routing.all_experts;
                 }
                 Self { bytes: 0, operations }
             }

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
-use whipcrack_core::backend::Executor;
+use whipcrack_core::backend::{Executor, IN_FLIGHT};
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::graph::Counts;
-use whipcrack_core::plan::Plan;
+use whipcrack_core::plan::{MAX_WORKGROUPS, Plan};
 use whipcrack_models::diffusion::autoencoder::{self, FEATURES, FIRST, Pass};
 use whipcrack_planner::Planner;
 
 use crate::{Error, Role};
 
-/// A band's neighbours take at most so much memory, and it has no more pixels than any GPU launches.
+/// A band's largest temporary takes at most so much memory, and it has no more pixels than any GPU launches.
 const BAND_BYTES: usize = 256 << 20;
-const BAND_PIXELS: usize = 1 << 15;
+const BAND_PIXELS: usize = MAX_WORKGROUPS / 256 * 256;
 
 /// The plans for latents of one size.
 pub(super) struct Decoder {
@@ -35,9 +35,15 @@ impl Decoder {
     ) -> Result<Self, Error> {
         let (passes, output) = autoencoder::decoder(file, size)?;
         let pixels = passes.iter().map(|pass| pass.pixels).collect();
-        let plan = |Pass { graph, pixels, gathered }| {
-            let fit = BAND_BYTES.min(buffer_bytes / 2) / (gathered * size_of::<f32>());
-            planner.plan(graph, Role::Prompt, Counts::all(fit.clamp(1, BAND_PIXELS).min(pixels)))
+        let plan = |Pass { graph, pixels }| {
+            let plan = |band: usize| planner.plan(graph.clone(), Role::Prompt, Counts::all(band));
+            let of_one = plan(1)?;
+            if pixels == 1 {
+                return Ok(of_one);
+            }
+            let temporaries = of_one.buffers.iter().filter(|it| it.home.is_temporary());
+            let largest = temporaries.map(|it| it.bytes(of_one.capacity)).max().unwrap_or(1);
+            plan((BAND_BYTES.min(buffer_bytes / 2) / largest).clamp(1, BAND_PIXELS).min(pixels))
         };
         Ok(Self {
             size,
@@ -53,14 +59,19 @@ impl Decoder {
         let by_pixel =
             Vec::from_iter((0..plane).flat_map(|n| latents[n..].iter().step_by(plane).copied()));
         executor.write(FEATURES[0], 0, cast_slice(&by_pixel))?;
+        let mut in_flight = 0;
         for (index, (plan, &pixels)) in self.plans.iter().zip(&self.pixels).enumerate() {
             let band = plan.capacity.tokens;
             for first in (0..pixels).step_by(band) {
+                if in_flight == IN_FLIGHT {
+                    executor.wait()?;
+                }
                 executor.write(FIRST, 0, &[first as u32])?;
                 executor.submit(index, Counts::all(band.min(pixels - first)))?;
-                executor.wait()?;
+                in_flight = IN_FLIGHT.min(in_flight + 1);
             }
         }
+        (0..in_flight).try_for_each(|_| executor.wait().map(drop))?;
         let mut colours = vec![0.0_f32; 3 * self.pixels.last().expect("a decoder has passes")];
         executor.read(self.output, 0, cast_slice_mut(&mut colours))?;
         Ok(colours.into_iter().map(|value| (0.5 * value + 0.5).clamp(0.0, 1.0)).collect())

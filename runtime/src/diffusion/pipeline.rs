@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Instant;
 
 use whipcrack_core::backend::{Backend, Capabilities, Device, Executor};
 use whipcrack_core::gguf::Gguf;
@@ -213,9 +214,10 @@ impl Pipeline {
                 Loaded { network: (network, decoder), bytes }
             }
         };
-        let (executor, decoder) = &mut loaded.network;
+        let ((executor, decoder), start) = (&mut loaded.network, Instant::now());
         let (colours, side) =
             (decoder.run(&mut **executor, &x)?, autoencoder::enlargement(&self.vae));
+        tracing::debug!("the VAE took {:.1?}", start.elapsed());
         self.decoder = Some(loaded);
         tensor(&[size[0] * side, size[1] * side, 3], &finite(colours)?)
     }
@@ -285,12 +287,14 @@ impl Pipeline {
                 Loaded { network: (network, rows), bytes }
             }
         };
+        let start = Instant::now();
         let velocity = transformer::velocity(
             (&mut *loaded.network.0, self.network.1),
             latents,
             sigma,
             caption,
         )?;
+        tracing::debug!("the diffusion model took {:.1?}", start.elapsed());
         self.transformer = Some(loaded);
         finite(velocity)
     }

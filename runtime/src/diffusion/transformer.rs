@@ -26,24 +26,18 @@ pub(super) fn velocity(
     let (patches, tokens) =
         (height.div_ceil(PATCH) * columns, caption.len() / network.caption_width);
     let [image_rows, caption_rows] = [patches, tokens].map(|len| len.next_multiple_of(MULTIPLE));
-    // The channel, row and column of each value of the patches.
-    let places = || {
-        (0..patches * PATCH * PATCH * channels).map(|n| {
-            let (patch, own) = (n / channels / PATCH.pow(2), n / channels % PATCH.pow(2));
-            [
-                n % channels,
-                patch / columns * PATCH + own / PATCH,
-                patch % columns * PATCH + own % PATCH,
-            ]
-        })
-    };
-    let input = Vec::from_iter(
-        places().map(|[c, y, x]| latents[(c * height + y % height) * width + x % width]),
-    );
+    // The row and column of each latent in the patches. Its channels lie side by side there.
+    let places = Vec::from_iter((0..patches * PATCH.pow(2)).map(|n| {
+        let (patch, own) = (n / PATCH.pow(2), n % PATCH.pow(2));
+        [patch / columns * PATCH + own / PATCH, patch % columns * PATCH + own % PATCH]
+    }));
+    let channels_at =
+        |&[y, x]: &[usize; 2]| latents[y % height * width + x % width..].iter().step_by(height * width);
+    let input = Vec::from_iter(places.iter().flat_map(channels_at).copied());
     let of_patch =
         |n: usize| if n < patches { [caption_rows + 1, n / columns, n % columns] } else { [0; 3] };
     let positions = (0..image_rows).map(of_patch).chain((1..=caption_rows).map(|n| [n, 0, 0]));
-    let rotations = Vec::from_iter(positions.flat_map(|place| network.rotations(place)));
+    let rotations = network.rotations(&Vec::from_iter(positions));
 
     executor.write(state::TIME, 0, cast_slice(&z_image::time(sigma)))?;
     let all = image_rows + caption_rows;
@@ -70,10 +64,11 @@ pub(super) fn velocity(
     }
     let (mut output, mut velocity) = (input, vec![0.0; latents.len()]);
     executor.read(state::OUTPUT, 0, cast_slice_mut(&mut output))?;
-    for ([c, y, x], value) in
-        places().zip(output).filter(|([_, y, x], _)| *y < height && *x < width)
-    {
-        velocity[(c * height + y) * width + x] = -value;
+    for (&[y, x], values) in places.iter().zip(output.chunks(channels)) {
+        if y < height && x < width {
+            let own = velocity[y * width + x..].iter_mut().step_by(height * width);
+            own.zip(values).for_each(|(to, value)| *to = -value);
+        }
     }
     Ok(velocity)
 }

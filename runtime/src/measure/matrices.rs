@@ -12,6 +12,7 @@ use whipcrack_planner::Planner;
 
 use super::timing::runs_per_second;
 use crate::probes::{INT8_ERROR, relative_error};
+use crate::tensor::encoders;
 use crate::{Error, Options, Role, devices};
 
 /// As many as a large vocabulary has.
@@ -69,6 +70,28 @@ impl Matrices {
         Ok(Rates { rows, bytes: matvecs * (count * weights.data.len()) as f64, operations })
     }
 
+    /// The floating-point operations in a second of `matmul_f16`, on two square tensors that are on
+    /// the device as f32. Narrowing them, and laying the second out in tiles, is part of its time.
+    pub fn tensors(&self, side: usize) -> Result<f64, Error> {
+        let (g, counts) = (Builder::default(), Counts::all(1));
+        let [a, b, y] = ["a", "b", "y"].map(|it| g.state(it, Element::F32, Shape::fixed(&[side; 2])));
+        y.assign(encoders::matmul_f16(a, b).map_err(|rule| Error::Invalid(rule.into()))?);
+        let plans = [self.planner.plan(g.finish(None)?, Role::Prompt, counts)?];
+        let mut executor = self.backend.load(&plans, &|_| ())?;
+        let [a, b] = [1, 2].map(|seed| noise(&mut fastrand::Rng::with_seed(seed), side * side, 1.0));
+        executor.write("a", 0, cast_slice(&a))?;
+        executor.write("b", 0, cast_slice(&b))?;
+        executor.submit(0, counts)?;
+        executor.wait()?;
+        for row in [0, side - 1] {
+            let mut y = vec![0.0_f32; side];
+            executor.read("y", row * side, cast_slice_mut(&mut y))?;
+            let dot = |n: usize| (0..side).map(|k| a[row * side + k] * b[k * side + n]).sum();
+            check("the matmul", &Vec::from_iter((0..side).map(dot)), &y)?;
+        }
+        Ok(runs_per_second(&mut *executor, counts)? * 2.0 * (side as f64).powi(3))
+    }
+
     /// Runs a second, of a multiplication by each of so many copies of the weights.
     fn rate(
         &self,
@@ -100,14 +123,18 @@ impl Matrices {
                 row.iter().zip(&x[token * width..]).map(|(w, x)| w * x).sum()
             };
             let actual = Vec::from_iter(columns.iter().map(|&column| y[column]));
-            let error = relative_error(&Vec::from_iter(columns.iter().map(dot)), &actual);
-            if error > INT8_ERROR {
-                let name = weights.format.name;
-                return Err(Error::Invalid(format!(
-                    "{name} at width {width} is wrong by {error:.3}; run `whip conform`, and report it"
-                )));
-            }
+            let what = format!("{} at width {width}", weights.format.name);
+            check(&what, &Vec::from_iter(columns.iter().map(dot)), &actual)?;
         }
         runs_per_second(&mut *executor, counts)
+    }
+}
+
+fn check(what: &str, expected: &[f32], actual: &[f32]) -> Result<(), Error> {
+    match relative_error(expected, actual) {
+        error if error > INT8_ERROR => Err(Error::Invalid(format!(
+            "{what} is wrong by {error:.3}; run `whip conform`, and report it"
+        ))),
+        _ => Ok(()),
     }
 }

@@ -22,7 +22,7 @@ pub fn memory_in_use(blueprint: &Blueprint) -> Option<usize> {
 /// It panics if no plan holds so many.
 pub fn decode_bytes(blueprint: &Blueprint, sequences: usize, position: usize) -> usize {
     let plan = &blueprint.plans[blueprint.plan_for(Role::Decode, sequences)];
-    let (counts, positions) = (Counts { sampled: 0, ..Counts::all(sequences) }, [position]);
+    let (counts, positions) = (Counts::greedy(sequences, sequences), [position]);
     let positions = positions.repeat(sequences);
     plan.steps.iter().map(|step| Work::of(plan, step, counts, &positions).bytes).sum()
 }

@@ -114,16 +114,17 @@ impl Spellings {
 }
 
 impl Sampling {
-    pub(super) fn uses_dry(&self) -> bool {
+    pub(crate) fn uses_dry(&self) -> bool {
         self.dry_multiplier > 0.0 && self.dry_base >= 1.0 && self.dry_window > 0
     }
 
-    /// Lowers the scores of the tokens that would lengthen a repetition in `tokens`.
-    pub(super) fn apply_dry(&self, scores: &mut [f32], tokens: &[u32]) {
-        let recent = &tokens[tokens.len().saturating_sub(self.dry_window)..];
+    /// The tokens of a vocabulary that would lengthen a repetition in `tokens`, with their penalties.
+    pub(crate) fn dry_penalties(&self, tokens: &[u32], vocabulary: usize) -> Vec<(usize, f32)> {
+        let window = if self.uses_dry() { self.dry_window } else { 0 };
+        let recent = &tokens[tokens.len().saturating_sub(window)..];
         let unbroken = self.dry_breakers.unbroken(recent);
         if unbroken < self.dry_allowed_length {
-            return;
+            return Vec::new();
         }
         let newest_first = Vec::from_iter(recent.iter().rev().copied());
         let mut longest: HashMap<u32, usize> = HashMap::new();
@@ -133,12 +134,9 @@ impl Sampling {
                 *most = excess.max(*most);
             }
         }
-        for (token, excess) in longest {
-            if (token as usize) < scores.len() && !self.dry_breakers.is_whole(token) {
-                let penalty = self.dry_multiplier * self.dry_base.powf(excess as f32);
-                scores[token as usize] -= penalty.min(MOST_PENALTY);
-            }
-        }
+        longest.retain(|&token, _| (token as usize) < vocabulary && !self.dry_breakers.is_whole(token));
+        let penalty = |excess: usize| self.dry_multiplier * self.dry_base.powf(excess as f32);
+        longest.into_iter().map(|(token, n)| (token as usize, penalty(n).min(MOST_PENALTY))).collect()
     }
 }
 
@@ -180,8 +178,8 @@ mod tests {
         sampling.dry_breakers = DryBreakers(Some(Spellings::new(breakers, pieces, tokens).into()));
         change(&mut sampling);
         let mut scores = [0.0; 9];
-        sampling.apply_dry(&mut scores, text);
-        scores.map(f32::abs)
+        sampling.dry_penalties(text, 9).into_iter().for_each(|(token, it)| scores[token] = it);
+        scores
     }
 
     #[test]

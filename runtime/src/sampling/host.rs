@@ -1,9 +1,8 @@
-//! What needs a whole row of logits on the host: rare filters, and log-probabilities.
+//! The sampler on the host, for what needs a whole row of logits there: a grammar's second draw, and
+//! the log-probabilities that the device leaves out.
 
-use super::{BELOW_ONE, MIXING, STRIDES, Sampling};
+use super::{BELOW_ONE, MIXING, STRIDES, Sampling, XTC_TOKEN};
 
-/// Stands for a token in the key of the draw that decides whether XTC applies.
-const XTC_TOKEN: u32 = u32::MAX;
 /// Leaves room for rounding.
 const ABOVE_LN_2: f32 = 0.7;
 /// Top-p adds up scores in bands, by how far they lie below the best. The last takes all that is left.
@@ -77,8 +76,8 @@ impl Sampling {
             let penalty = same.len() as f32 * self.frequency_penalty + self.presence_penalty;
             *x = if *x < 0.0 { *x * repetition } else { *x / repetition } - penalty;
         }
-        if self.uses_dry() {
-            self.apply_dry(&mut scores, tokens);
+        for (token, penalty) in self.dry_penalties(tokens, logits.len()) {
+            scores[token] -= penalty;
         }
         scores
     }

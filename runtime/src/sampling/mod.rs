@@ -12,7 +12,6 @@ mod host;
 
 pub use dry::DryBreakers;
 pub use host::LogProbabilities;
-use whipcrack_core::graph::MOST_LARGEST;
 
 use crate::Error;
 
@@ -34,10 +33,9 @@ pub struct Sampling {
     pub temperature: f32,
     /// Chooses among the possible draws.
     pub seed: u32,
-    /// Keeps this many of the likeliest tokens; zero keeps all. Above 64, the host draws.
+    /// Keeps this many of the likeliest tokens; zero keeps all.
     pub top_k: usize,
-    /// Keeps the fewest of those whose probabilities add up to this share; one keeps all. Without
-    /// a top-k, the host draws.
+    /// Keeps the fewest of those whose probabilities add up to this share; one keeps all.
     pub top_p: f32,
     /// Keeps the tokens that are at least this share as likely as the likeliest.
     pub min_p: f32,
@@ -49,8 +47,7 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// How many tokens are recent, those of the prompt included.
     pub penalty_window: usize,
-    /// DRY's penalty for a token that would lengthen a repetition of the allowed length. Above
-    /// zero, the host draws.
+    /// DRY's penalty for a token that would lengthen a repetition of the allowed length.
     pub dry_multiplier: f32,
     /// Multiplies that penalty for each further token of the repetition. Below one, DRY is off.
     pub dry_base: f32,
@@ -61,7 +58,7 @@ pub struct Sampling {
     /// What ends a repetition.
     pub dry_breakers: DryBreakers,
     /// How often XTC ("exclude top choices") drops all but the least likely of the tokens that
-    /// reach its threshold. Above zero, the host draws.
+    /// reach its threshold.
     pub xtc_probability: f32,
     /// That threshold, as a probability among the tokens that the other filters keep. Above one
     /// half, XTC is off.
@@ -69,22 +66,11 @@ pub struct Sampling {
     /// Tokens, and what to add to their logits. Negative infinity bans one.
     pub logit_bias: Vec<(u32, f32)>,
     /// If present, each generated token comes with its log-probability and those of this many of
-    /// the likeliest. The device then waits for the host at every token.
+    /// the likeliest. Beyond 20, the host must read all the logits.
     pub log_probabilities: Option<usize>,
     /// Whether a generated token's are those of its draw, after all these settings but before any
     /// grammar. Only tokens that could have been drawn are then listed.
     pub post_sampling: bool,
-}
-
-/// What picks a row's token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Picker {
-    /// The selection that every step ends with.
-    Greedy,
-    /// The steps that only sampled rows go through.
-    Device,
-    /// The host, for DRY, for XTC, or as the floor may lie below the scores that the device sorts.
-    Host,
 }
 
 impl Sampling {
@@ -153,15 +139,9 @@ impl Sampling {
         Ok(self)
     }
 
-    pub(crate) fn picker(&self) -> Picker {
-        let sorts_far = self.top_k > MOST_LARGEST || (self.top_k == 0 && self.top_p < 1.0);
-        if sorts_far || self.uses_dry() || self.uses_xtc() {
-            Picker::Host
-        } else if self.temperature > 0.0 || self.penalizes() || !self.logit_bias.is_empty() {
-            Picker::Device
-        } else {
-            Picker::Greedy
-        }
+    /// Whether the host prepares something from a sequence's tokens, for one row of it in a step.
+    pub(crate) fn reads_tokens(&self) -> bool {
+        self.penalizes() || self.uses_dry()
     }
 
     fn uses_xtc(&self) -> bool {
@@ -192,6 +172,8 @@ impl Sampling {
     }
 }
 
+/// Stands for a token in the key of the draw that decides whether XTC applies.
+const XTC_TOKEN: u32 = u32::MAX;
 /// Odd constants that spread the seed, the position and the token over a key.
 const STRIDES: [u32; 3] = [0x9e37_79b1, 0x85eb_ca77, 0xc2b2_ae3d];
 /// Rounds of a shift and a multiplication, which spread every bit of a key over the high ones.

@@ -10,7 +10,6 @@ use super::drafting::{Drafter, Drafts};
 use super::job::Job;
 use super::{Event, Finish, Statistics};
 use crate::blueprint::mtp::{self, Verified};
-use crate::sampling::Picker;
 use crate::session::Place;
 use crate::{Error, Sequence, Session};
 
@@ -224,7 +223,7 @@ impl<C> Batch<C> {
             let (mut held, mut outcome) = (0, Ok(None));
             for row in end - own.len()..end {
                 if matches!(outcome, Ok(None)) && rows[row].holds(&self.running[index]) {
-                    outcome = self.take_pick(session, index, (row, picks[row]), report);
+                    outcome = self.advance(session, index, (row, picks[row]), report);
                     held += 1;
                 }
             }
@@ -241,22 +240,6 @@ impl<C> Batch<C> {
         Ok(())
     }
 
-    fn take_pick(
-        &mut self,
-        session: &mut Session,
-        index: usize,
-        (row, pick): (usize, u32),
-        report: Report<C>,
-    ) -> Outcome {
-        let job = &self.running[index].job;
-        let pick = match job.sampling.picker() {
-            _ if pick == NO_PICK => return Err(Error::NotFinite),
-            Picker::Host => job.sampling.draw(session.logits_of(row)?, &job.tokens),
-            Picker::Greedy | Picker::Device => pick,
-        };
-        self.advance(session, index, (row, pick), report)
-    }
-
     /// Gives a job the token for the pick of one of the latest run's rows.
     pub fn advance(
         &mut self,
@@ -265,6 +248,9 @@ impl<C> Batch<C> {
         (row, pick): (usize, u32),
         report: Report<C>,
     ) -> Outcome {
+        if pick == NO_PICK {
+            return Err(Error::NotFinite);
+        }
         let Slot { job, sequence, drafts, .. } = &mut self.running[index];
         let token = match job.follow(pick)? {
             true => pick,
@@ -276,7 +262,10 @@ impl<C> Batch<C> {
                 job.redraw(session.logits_of(row)?)?
             }
         };
-        let log_probabilities = job.log_probabilities(token, || session.logits_of(row))?;
+        let log_probabilities = match session.rating(row, &job.sampling)?.filter(|_| token == pick) {
+            None => job.log_probabilities(token, || session.logits_of(row))?,
+            rated => rated,
+        };
         job.tokens.push(token);
         session.push(sequence, token)?;
         self.statistics.generated += 1;

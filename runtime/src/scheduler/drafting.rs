@@ -4,7 +4,6 @@ use super::batch::Slot;
 use super::job::Job;
 use super::lookup::Lookup;
 use crate::blueprint::mtp;
-use crate::sampling::Picker;
 use crate::session::{Wanted, check_tokens};
 use crate::state::MOST_LAG;
 use crate::{Blueprint, Error, Sampling, Sequence, Session};
@@ -83,11 +82,10 @@ impl Drafts {
         self.backoff.judge(PAUSES, accepted, tokens);
     }
 
-    /// Whether the model's block should draft for the job's next step. The device must know the
-    /// pick to draft from, and a long match in the text is a better draft and costs nothing.
+    /// Whether the model's block should draft for the job's next step. A long match in the text is a
+    /// better draft, and costs nothing.
     pub fn wants_prediction<C>(&mut self, job: &Job<C>, model: &Blueprint) -> bool {
         job.takes_drafts()
-            && job.sampling.picker() != Picker::Host
             && job.tokens.len() >= self.mtp_backoff.paused_until
             && Drafter::Lookup.own_offer(self, &job.tokens, model.draft) <= model.mtp
     }

@@ -1,7 +1,6 @@
 //! A request in progress: all that it keeps when it loses its pages.
 
 use super::{Finish, Request};
-use crate::sampling::Picker;
 use crate::{Blueprint, Error, Grammar, LogProbabilities, Picture, Sampling, Sequence, Session};
 
 /// For how many tokens the device stops running ahead after a pick that the grammar refused.
@@ -105,16 +104,16 @@ impl<C> Job<C> {
         }
     }
 
-    /// Whether the host expects to take the device's next pick without a look at the logits.
+    /// Whether the device can go on from its next pick before the host has seen it.
     pub fn trusts_device(&self) -> bool {
-        self.sampling.picker() != Picker::Host
+        !self.sampling.uses_dry()
             && self.sampling.log_probabilities.is_none()
             && self.tokens.len() >= self.cautious_until
     }
 
-    /// Whether it can have several rows in a step. The device counts recent tokens by sequence.
+    /// Whether it can have several rows in a step. The device has penalties by sequence.
     pub fn takes_drafts(&self) -> bool {
-        !(self.sampling.picker() == Picker::Device && self.sampling.penalizes())
+        !self.sampling.reads_tokens()
     }
 
     /// Moves the grammar past a pick, if it allows that one.

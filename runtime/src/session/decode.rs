@@ -1,12 +1,11 @@
 //! Running decode steps, and taking the picks of any run.
 
-use bytemuck::cast_slice;
 use whipcrack_core::graph::{Counts, NO_PICK};
 use whipcrack_models::forward::state;
 
 use super::Session;
-use super::tally::Tally;
-use crate::sampling::{Picker, device};
+use super::sampler::Ratings;
+use crate::sampling::device::Stage;
 use crate::state::{Prompt, Run, Writes};
 use crate::{Error, Role, Sequence};
 
@@ -17,7 +16,7 @@ impl Session {
     /// Writes the inputs of a decode step. The steps after it need none while the batch stays.
     pub(crate) fn start_decoding(&mut self, places: &[Place], tokens: &[u32]) -> Result<(), Error> {
         self.write_rows(places, tokens)?;
-        self.write_sampling(places).map(drop)
+        self.write_sampling(places)
     }
 
     /// Starts a decode step. The host must know the tokens before each row's own.
@@ -42,18 +41,9 @@ impl Session {
         Ok(self.executor.wait()?)
     }
 
-    /// Waits for the oldest run, whose first output rows are at these places, and returns its picks.
-    pub(super) fn wait(&mut self, places: &[Place]) -> Result<Vec<u32>, Error> {
-        let mut picks = self.result()?;
-        if picks.contains(&NO_PICK) {
-            return Err(Error::NotFinite);
-        }
-        for (row, (sequence, _)) in self.picked_by(Picker::Host, places) {
-            let logits = self.logits_of(row)?.to_vec();
-            let tokens = &self.sequences.get(sequence)?.tokens;
-            picks[row] = self.samplers[sequence.slot].sampling.draw(&logits, tokens);
-        }
-        Ok(picks)
+    /// Waits for the oldest run, and returns its picks.
+    pub(super) fn wait(&mut self) -> Result<Vec<u32>, Error> {
+        Some(self.result()?).filter(|picks| !picks.contains(&NO_PICK)).ok_or(Error::NotFinite)
     }
 
     /// One output row's logits in the latest run.
@@ -88,65 +78,17 @@ impl Session {
         self.write(writes)
     }
 
-    /// Tells the device how to sample the first output rows. Returns how many it is to sample.
-    pub(super) fn write_sampling(&mut self, places: &[Place]) -> Result<usize, Error> {
-        let (sampled, mut words) = (self.picked_by(Picker::Device, places), Vec::new());
-        for &(row, (sequence, _)) in &sampled {
-            words.extend(device::settings(
-                row,
-                sequence.slot,
-                &self.samplers[sequence.slot].sampling,
-            ));
-        }
-        if !words.is_empty() {
-            self.executor.write(device::SETTINGS, 0, &words)?;
-        }
-        Ok(sampled.len())
-    }
-
-    /// Has the device's tally count the recent tokens before a row's own.
-    fn write_tally(&mut self, (sequence, position): Place) -> Result<(), Error> {
-        let (sampler, vocabulary) = (&mut self.samplers[sequence.slot], self.blueprint.vocabulary);
-        let tokens = &self.sequences.get(sequence)?.tokens;
-        if !sampler.sampling.penalizes() {
-            return Ok(());
-        }
-        let recent = (position + 1).saturating_sub(sampler.sampling.penalty_window)..position;
-        let mut write = |token: usize, counts: &[f32]| {
-            self.executor.write(
-                device::TALLIES,
-                sequence.slot * vocabulary + token,
-                cast_slice(counts),
-            )
-        };
-        if let Some(tally) = &mut sampler.tally
-            && let Some(changed) = tally.advance(tokens, recent.clone())
-        {
-            return Ok(changed
-                .into_iter()
-                .try_for_each(|at| write(at, &tally.counts()[at..=at]))?);
-        }
-        Ok(write(0, sampler.tally.insert(Tally::new(vocabulary, tokens, recent)).counts())?)
-    }
-
     pub(super) fn submit(
         &mut self,
         role: Role,
         counts: Counts,
         places: &[Place],
     ) -> Result<(), Error> {
-        let sampled = self.picked_by(Picker::Device, places);
-        sampled.iter().try_for_each(|&(_, place)| self.write_tally(place))?;
+        self.write_history(places)?;
         self.logit_rows = counts.outputs;
         self.fetched.clear();
+        self.ratings = Ratings::of(self.rows_of(Stage::Rate, places));
         let plan = self.blueprint.plan_for(role, counts.tokens);
-        Ok(self.executor.submit(plan, Counts { sampled: sampled.len(), ..counts })?)
-    }
-
-    /// The places that a picker serves, each with its row.
-    fn picked_by<'a>(&self, picker: Picker, places: &[Place<'a>]) -> Vec<(usize, Place<'a>)> {
-        let serves =
-            |(_, place): &(_, Place)| self.samplers[place.0.slot].sampling.picker() == picker;
-        places.iter().copied().enumerate().filter(serves).collect()
+        Ok(self.executor.submit(plan, self.with_sampled(counts, places))?)
     }
 }

@@ -8,6 +8,7 @@ mod prefill;
 mod profile;
 mod progress;
 mod routes;
+mod sampler;
 mod sharing;
 mod swap;
 mod tally;
@@ -24,8 +25,8 @@ use whipcrack_models::forward::state;
 pub(crate) use self::decode::Place;
 use self::images::Images;
 pub(crate) use self::prefill::Wanted;
+use self::sampler::{Ratings, Sampler};
 use self::swap::Swap;
-use self::tally::Tally;
 use crate::sampling::device::BIASES;
 use crate::state::{Sequences, Writes};
 use crate::{Blueprint, Error, Model, Options, Sampling, Sequence};
@@ -50,13 +51,7 @@ pub struct Session {
     logit_rows: usize,
     /// Those logits, once the host has needed them.
     fetched: Vec<f32>,
-}
-
-/// How a sequence's tokens are picked, and what the device holds for that.
-struct Sampler {
-    sampling: Sampling,
-    /// The counts for the penalties, if they are known.
-    tally: Option<Tally>,
+    ratings: Ratings,
 }
 
 impl Session {
@@ -72,17 +67,17 @@ impl Session {
     }
 
     fn loaded(blueprint: Blueprint, executor: Box<dyn Executor>) -> Result<Self, Error> {
-        let greedy = |_| Sampler { sampling: Sampling::GREEDY, tally: None };
         let encoder = blueprint.encoder.as_ref().map(|plan| plan.load()).transpose()?;
         Ok(Self {
             images: encoder.map(|encoder| Images::new(encoder, blueprint.sequences)),
             sequences: Sequences::new(&blueprint.capacity()),
             swap: Swap::new(&blueprint),
-            samplers: (0..blueprint.sequences).map(greedy).collect(),
+            samplers: (0..blueprint.sequences).map(|_| Sampler::GREEDY).collect(),
             // A step that runs ahead of a grammar's check may have to be run again.
             lag: 1,
             logit_rows: 0,
             fetched: Vec::new(),
+            ratings: Ratings::default(),
             blueprint,
             executor,
         })
@@ -182,7 +177,7 @@ impl Session {
         }
         self.start_decoding(&places, &tokens)?;
         self.submit_decode(&places)?;
-        self.wait(&places)
+        self.wait()
     }
 
     /// The logits behind the picks of the last [`Session::prefill`] or [`Session::decode`], row

@@ -76,10 +76,10 @@ impl Session {
         let ends_prompt = is_last && !matches!(wanted, Wanted::State);
         self.sequences.get(sequence)?.add_prefilled(&tokens[start..end], ends_prompt);
         let picked = if is_last && matches!(wanted, Wanted::Pick) { &place[..] } else { &[] };
-        let counts = Counts { tokens: end - start, outputs: outputs.len(), sampled: 0 };
-        let picks = self.write_sampling(picked).and_then(|_| {
+        let counts = Counts::greedy(end - start, outputs.len());
+        let picks = self.write_sampling(picked).and_then(|()| {
             self.submit(Role::Prompt, counts, picked)?;
-            self.wait(picked)
+            self.wait()
         });
         if picks.is_err() {
             self.rewind(sequence, start)?;

@@ -93,8 +93,8 @@ impl Session {
             self.write_prompt(sequences[0], &Prompt::default(), run, &tokens, &[each as u32 - 1])?;
             self.rewind(sequences[0], positions[0])?;
         }
-        let sampled = self.write_sampling(&outputs)?;
-        let counts = Counts { tokens: rows, outputs: outputs.len(), sampled };
+        self.write_sampling(&outputs)?;
+        let counts = self.with_sampled(Counts::greedy(rows, outputs.len()), &outputs);
         self.logit_rows = 0;
         Ok(Timed { plan, times: self.executor.profile(index, counts)?, counts, positions })
     }
@@ -117,6 +117,7 @@ fn label(plan: &Plan, step: &Step) -> String {
         Kernel::DeltaRule(_) => "delta rule".into(),
         Kernel::ArgMax(_) => "argmax".into(),
         Kernel::Largest(_) => "largest".into(),
+        Kernel::Cutoff(_) => "cutoff".into(),
         Kernel::TopK(_) => "top-k".into(),
         Kernel::Fetch(_) => "fetch".into(),
         Kernel::Admit(_) => "admit".into(),

@@ -33,6 +33,7 @@ mod weights;
 pub(crate) use definition::Definition;
 pub(crate) use node::{Source, walk};
 pub use node::{Tensor, VARIABLE};
+pub(crate) use operators::encoders;
 pub use operators::functions::*;
 /// The table as data, from which the bindings and the manual are generated. It may change.
 #[doc(hidden)]

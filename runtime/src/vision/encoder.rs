@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use whipcrack_core::backend::{Backend, Capabilities, Executor};
@@ -114,7 +115,7 @@ impl Encoder {
             pixels.resize(pixels.len().next_multiple_of(width), 0.0);
         }
 
-        let executor = &mut self.executor;
+        let (executor, start) = (&mut self.executor, Instant::now());
         executor.write(state::PIXELS, 0, cast_slice(&pixels))?;
         state::PLACES
             .iter()
@@ -125,6 +126,7 @@ impl Encoder {
         executor.wait()?;
         let mut rows = vec![0.0_f32; picture.len() * output_width];
         executor.read(state::OUTPUT, 0, cast_slice_mut(&mut rows))?;
+        tracing::debug!("the vision encoder took {:.1?}", start.elapsed());
         self.runs += 1;
         if rows.iter().all(|x| x.is_finite()) { Ok(rows) } else { Err(Error::NotFinite) }
     }

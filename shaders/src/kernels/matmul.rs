@@ -12,7 +12,7 @@ use whipcrack_lowering::{
 use super::Job;
 use super::tiles::{Footprint, Tile};
 use crate::source::{Source, skeleton};
-use crate::{Binding, Launch, Matrices, Shape, hooks, weights};
+use crate::{Binding, Launch, Matrices, MatrixTypes, Shape, hooks, weights};
 
 /// With few rows, reading a weight costs about as much as this many multiply-adds.
 const WEIGHT_READ_COST: usize = 4;
@@ -80,7 +80,7 @@ impl Job<'_> {
             source.include(skeleton!("mmvq_routed"));
         } else {
             source.include(skeleton!("mmvq_dense"));
-            dispatch_segments(&mut source, &matvec.workgroups);
+            dispatch_segments(&mut source, "kernel()", &matvec.workgroups);
         }
         source.launch(if matvec.f32_input { "mmvq-f32" } else { "mmvq" }, matvec.grid())
     }
@@ -91,6 +91,8 @@ impl Job<'_> {
             Footprint { input_unit: unit, weight_unit: unit, fragments: matrices.fragments };
         self.on_matrices(matmul, matrices, footprint, "mmq-f16", |source, segments| {
             source.fragments(matrices);
+            let row = matmul.gathered_row.clone().unwrap_or(0_u32.into());
+            hooks::value(source, "gathered_row(row: u32, col: u32) -> u32", &row);
             weights::as_f16(source, &segments.matrices);
             source.include(skeleton!("mmq_f16"));
         })
@@ -108,7 +110,8 @@ impl Job<'_> {
             fragments: matrices.fragments / 2,
         };
         self.on_matrices(matmul, matrices, footprint, "mmq-int8", |source, segments| {
-            source.link(skeleton!("mmq_int8", "glsl"), matrices.side(), shape);
+            source.sums(matrices.side(), MatrixTypes { shape, is_int8: true });
+            source.include(skeleton!("elements"));
             source.constants(&[("WEIGHT_UNIT", code_bytes / size_of::<[u32; 2]>())]);
             weights::as_int8(source, &segments.matrices);
             source.include(skeleton!("mmq_codes"));
@@ -137,6 +140,7 @@ impl Job<'_> {
             ("TILE_N", tile_n),
             ("SUBGROUPS_N", tile.subgroups_n),
             ("DEPTH", tile.depth),
+            ("STAGES", tile.stages),
         ]);
         // A unit of floats takes too many registers to be fetched in vain.
         let is_quantized = |format: &Format| format.quantized().is_some();
@@ -185,7 +189,8 @@ impl Job<'_> {
             matmul.routing.as_ref().zip(self.lowering.expert_tiles(matmul, tile_m))
         else {
             source.include(skeleton!("mmq_dense"));
-            dispatch_segments(&mut source, &workgroups);
+            source.constants(&[("COLUMN_BLOCKS", grid.x)]);
+            dispatch_segments(&mut source, "run_segment()", &workgroups);
             return vec![source.launch(name, grid)];
         };
         let mut grouping = self.source(THREADS);
@@ -213,7 +218,7 @@ impl Job<'_> {
     /// Declares a matmul's sizes, and takes it apart for the hooks.
     fn segments<'a>(&self, matmul: &'a Matmul, source: &mut Source) -> Segments<'a> {
         let segments = || matmul.segments.iter();
-        source.constants(&[("UNITS", self.lowering.units(matmul))]);
+        source.constants(&self.lowering.tile_constants(matmul));
         source.table("segment_operands", "u32", segments().map(|s| s.operands.len()).enumerate());
         Segments {
             matrices: Matrix::of_matmul(matmul),
@@ -239,8 +244,8 @@ fn declare_routing(source: &mut Source, matmul: &Matmul, routing: &Routing) {
     hooks::value(source, "expert_of(row: u32) -> u32", &routing.expert);
 }
 
-/// Adds `kernel`, in which each segment's workgroups call their own copy of `run`.
-fn dispatch_segments(source: &mut Source, workgroups: &[usize]) {
+/// Adds a function in which each segment's workgroups call their own copy of `run`.
+fn dispatch_segments(source: &mut Source, signature: &str, workgroups: &[usize]) {
     let (mut body, mut start) = (String::new(), 0);
     for (n, count) in workgroups.iter().enumerate() {
         let end = start + count;
@@ -248,5 +253,5 @@ fn dispatch_segments(source: &mut Source, workgroups: &[usize]) {
             &format!("if group_id.x < {end}u {{ run({n}u, group_id.x - {start}u); return; }}\n");
         start = end;
     }
-    source.function("kernel()", &body);
+    source.function(signature, &body);
 }

@@ -22,7 +22,7 @@ pub struct MatrixFlags {
     /// Time a matvec and a matmul on random weights in every format, or in each of those named
     #[arg(long, value_name = "FORMAT,...", value_delimiter = ',', num_args = 0.., value_parser = format)]
     #[arg(group = "Source", conflicts_with_all = ["output", "ablate", "profile", "trace", "report", "peer"])]
-    pub matrices: Option<Vec<&'static Format>>,
+    matrices: Option<Vec<&'static Format>>,
     /// Their widths
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = WIDTHS, requires = "matrices")]
     #[arg(value_parser = clap::value_parser!(u32).range(UNIT as i64..=1 << 17))]
@@ -31,6 +31,10 @@ pub struct MatrixFlags {
     #[arg(long, value_name = "MIB", default_value_t = 128, requires = "matrices")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=4096))]
     matrix_mib: u16,
+    /// Time matmul_f16 on two square tensors with this side
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=16384))]
+    #[arg(group = "Source", conflicts_with_all = ["output", "ablate", "profile", "trace", "report", "peer"])]
+    tensors: Option<u16>,
 }
 
 fn format(name: &str) -> Result<&'static Format, String> {
@@ -50,6 +54,10 @@ struct Cell {
 }
 
 impl MatrixFlags {
+    pub fn are_given(&self) -> bool {
+        self.matrices.is_some() || self.tensors.is_some()
+    }
+
     pub fn run(&self, setup: &Setup, json: bool, out: &mut dyn Write) -> Result<()> {
         let named = self.matrices.as_deref().filter(|named| !named.is_empty());
         let widths = Vec::from_iter(self.widths.iter().map(|&width| width as usize));
@@ -67,6 +75,13 @@ impl MatrixFlags {
         ensure!((1..=8192).contains(&options.chunk), "the chunk (-ub) must be from 1 to 8192");
         let matrices = Matrices::new(&options)?;
         eprintln!("{}", matrices.device());
+        if let Some(side) = self.tensors {
+            let teraflops = matrices.tensors(side.into())? / 1e12;
+            return Ok(match json {
+                true => writeln!(out, "{}", serde_json::json!({ "teraflops": teraflops })),
+                false => writeln!(out, "{teraflops:.3} TFLOP/s"),
+            }?);
+        }
 
         let mut cells = Vec::new();
         for (format, width) in wanted.into_iter().progress() {

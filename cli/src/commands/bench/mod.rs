@@ -75,7 +75,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
-        if self.matrix_flags.matrices.is_some() {
+        if self.matrix_flags.are_given() {
             return self
                 .sweep
                 .0

@@ -1,7 +1,7 @@
 //! The [table](table) of operators, and calls to them.
 
 pub(super) mod axes;
-mod encoders;
+pub(crate) mod encoders;
 mod example;
 mod experts;
 pub(super) mod functions;
