@@ -203,5 +203,7 @@ fn matrices() {
         &whip("bench --matrices q4_k --widths 96").finish().stderr,
         "no width is a multiple",
     );
+    let tensors = whip("bench --backend cpu -t 1 --tensors 40 --json").succeed().stdout;
+    assert!(serde_json::from_str::<Value>(&tensors).unwrap()["teraflops"].as_f64().unwrap() > 0.0);
     assert_has(&whip("bench --matrices q9").finish().stderr, "the formats are");
 }

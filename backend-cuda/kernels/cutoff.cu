@@ -34,7 +34,8 @@ INLINE void count(Frame *frame, u32 row, u32 prefix, u32 shift, u32 *bins) {
         }
         UNROLL
         for (u32 i = 0; i < BATCH; i++) {
-            if (digits[i] < BINS) atomic_add(bins + digits[i] * COPIES + lane() % COPIES, weights[i]);
+            if (digits[i] < BINS)
+                atomic_add(bins + digits[i] * COPIES + lane() % COPIES, weights[i]);
         }
     }
 }
@@ -43,7 +44,8 @@ SKELETON void cutoff(Frame *frame, u32) {
     await_inputs();
     u32 *bins = (u32 *)shared_memory, *totals = bins + BINS * COPIES, *found = totals + BINS;
     const u32 row = block_y();
-    // What the keys above those that begin with the prefix leave of the goal; zero if it is not met.
+    // What the keys above those that begin with the prefix leave of the goal; zero if it is not
+    // met.
     u32 prefix = 0, missing = goal(frame, row);
     ROLLED
     for (int shift = 24; shift >= 0 && missing > 0; shift -= 8) {

@@ -28,10 +28,15 @@ INLINE BlockQ8 *q8_block(Frame *frame, u32 segment, u32 row, u32 col) {
            (row * (segment_width(segment) / UNIT) + col / UNIT);
 }
 
+// Makes the loads of eight columns early, if one call of the hooks covers them.
+INLINE void load_run(Frame *frame, u32 segment, u32 row, u32 col, Inputs *inputs) {
+    if (RUN == 8 && col < segment_width(segment)) epilogue_inputs(frame, segment, row, col, inputs);
+}
+
 // Runs the epilogue on eight columns, if they `exist`. Neighbouring lanes must bring neighbouring
 // columns, a unit to every four, and the whole warp must call it.
 INLINE void finish(Frame *frame, u32 segment, u32 row, u32 col, bool exist, const float *first,
-                   const float *second) {
+                   const float *second, const Inputs *loaded = nullptr) {
     float unquantized[8] = {};
     UNROLL
     for (u32 i = 0; i < 8; i += RUN) {
@@ -40,8 +45,10 @@ INLINE void finish(Frame *frame, u32 segment, u32 row, u32 col, bool exist, cons
         UNROLL
         for (u32 j = 0; j < RUN; j++) results[j] = first[i + j], results[8 + j] = second[i + j];
         Inputs inputs;
-        epilogue_inputs(frame, segment, row, col + i, &inputs);
-        epilogue_stores(frame, segment, row, col + i, &inputs, results, unquantized + i);
+        const bool is_loaded = loaded && RUN == 8;
+        if (!is_loaded) epilogue_inputs(frame, segment, row, col + i, &inputs);
+        epilogue_stores(frame, segment, row, col + i, is_loaded ? loaded : &inputs, results,
+                        unquantized + i);
     }
     if (epilogue_quantizes(segment)) {
         store_q8(unquantized, q8_block(frame, segment, row, col),

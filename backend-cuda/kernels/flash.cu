@@ -98,13 +98,20 @@ struct Flash {
 
     // Calls `meanwhile` as early as does not hold the tensor cores up.
     template <class Work>
-    DEVICE void score_keys(u32 stage, Float4 *scores, Work meanwhile) const {
+    DEVICE void score_keys(u32 stage, u32 first, Float4 *scores, Work meanwhile) const {
         if (WARPGROUPS) {
+            // NVIDIA's assembler reuses the registers of an operand that a loop never changes. So
+            // the queries are made anew, with a zero that it cannot foresee even if the keys are
+            // fixed.
+            Uint4 own[MAX_SLICE / 16];
+            UNROLL
+            for (u32 k = 0; k < HEAD / 16; k++) own[k] = queries[k] ^ (first + rows) >> 31;
+            pin((float *)own, HEAD / 4);
             wgmma_fence();
             UNROLL
             for (u32 k = 0; k < HEAD / 16; k++) {
                 const u64 keys = descriptor(key_tile(stage) + k / 4 * KEYS * ROW_BYTES) + k % 4 * 2;
-                wgmma_async((float *)scores, queries[k], keys, k > 0, false);
+                wgmma_async((float *)scores, own[k], keys, k > 0, false);
             }
             wgmma_commit();
             meanwhile();
@@ -256,7 +263,7 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
         cp_async_wait();
         if (WARPGROUPS) fence_shared();
         Float4 scores[MAX_KEYS / 8];
-        flash.score_keys(stage, scores, [&]() LAMBDA {
+        flash.score_keys(stage, first, scores, [&]() LAMBDA {
             if (first + KEYS <= last) copy(stage ^ 1, next_page, first + KEYS);
             next_page = pages[min(first + 2 * KEYS, last) / PAGE];
         });

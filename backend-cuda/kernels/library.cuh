@@ -42,6 +42,17 @@ SKELETON u32 look_up(u32 bytes, u32 a, u32 b, u32 c, u32 d) {
                      0x3210 | (nibbles & 0x8888) >> 1);
 }
 
+// The same for the low nibbles of a word's bytes, or the `high` ones. Nibbles are selectors as they
+// lie, so the two halves share all their work but the last step.
+SKELETON u32 look_up_nibbles(u32 word, u32 high, u32 a, u32 b, u32 c, u32 d) {
+    const u32 within = word & 0x77777777, sides = 0x32103210 | (word & 0x88888888) >> 1;
+    auto four = [&](u32 shift) LAMBDA {
+        return byte_perm(byte_perm(a, b, within >> shift), byte_perm(c, d, within >> shift),
+                         sides >> shift);
+    };
+    return byte_perm(four(0), four(16), high ? 0x7531 : 0x6420);
+}
+
 // Reads an entry of a codebook through the first-level cache. Constant memory would serve the lanes
 // one at a time.
 SKELETON u32 load_constant(const u32 *from) {

@@ -18,6 +18,23 @@ INLINE u32 permuted_lane() { return lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane()
 INLINE u32 input_stride() { return DEPTH * input_unit() + 16; }
 INLINE u32 weight_stride() { return DEPTH * weight_unit() + 16; }
 
+// Four lanes have two of every eight columns of a strip, and exchange them for eight neighbours
+// each. Shuffling the columns on their way in would spare this, but would scatter every load of
+// weights.
+INLINE void gather_neighbours(float *own) {
+    UNROLL
+    for (u32 mask = 1; mask < 4; mask *= 2) {
+        UNROLL
+        for (u32 low = 0; low < 8; low++) {
+            const u32 high = low | 2 * mask;
+            if (high == low) continue;
+            const bool upper = lane() & mask;
+            const float a = own[low], b = own[high], exchanged = shuffle_xor(upper ? a : b, mask);
+            own[low] = upper ? exchanged : a, own[high] = upper ? b : exchanged;
+        }
+    }
+}
+
 struct Stage {
     u8 *input, *weights;
     // By factor (see Codes), then unit, then row of weights, permuted so that a lane finds its
@@ -169,6 +186,27 @@ struct Mmq : Strips {
             if (has_minimum(matrix)) {
                 sums[e] = sub_blocks ? fma(-factor(3), row.w, fma(-factor(2), row.z, sums[e]))
                                      : fma(-factor(2), row.y, sums[e]);
+            }
+        }
+    }
+
+    // Runs the epilogue on 16 rows of two strips, whose sums lie in four tiles each.
+    DEVICE void finish_strips(u32 top, u32 strip, const Float4 *first, const Float4 *second) const {
+        UNROLL
+        for (u32 r = 0; r < 2; r++) {
+            const u32 i = top + 8 * r + lane() / 4, row = result_row(i);
+            float results[2][8];
+            UNROLL
+            for (u32 e = 0; e < 16; e++) {
+                results[e / 8][e % 8] = (e < 8 ? first : second)[e % 8 / 2][2 * r + e % 2];
+            }
+            gather_neighbours(results[0]), gather_neighbours(results[1]);
+            UNROLL
+            for (u32 s = 0; s < 2; s++) {
+                if (s == 0 || !paired()) {
+                    finish(frame, segment, row, first_col(strip + s) + lane() % 4 * 8, has_row(i),
+                           results[s], results[1]);
+                }
             }
         }
     }

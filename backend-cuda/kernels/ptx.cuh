@@ -156,6 +156,13 @@ INLINE void cp_async_cached(void *to, const void *from, u32 bytes) {
                  : "memory");
 }
 
+// Copies 16 bytes if they `exist`, and else stores zeros.
+INLINE void cp_async_or_zero(void *to, const void *from, bool exist) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(exist ? 16 : 0)
+                 : "memory");
+}
+
 // Closes a group of this thread's copies.
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -27,23 +27,6 @@ SKELETON u32 column_block() { return place_in_band() / band_height(); }
 INLINE u32 tile_n() { return STRIPS * STRIP; }
 INLINE u32 loader() { return (warp() - (THREADS / WARP - LOADERS)) % LOADERS; }
 
-// Four lanes have two of every eight columns of a strip, and exchange them for eight neighbours
-// each. Shuffling the columns on their way in would spare this, but would scatter every load of
-// weights.
-INLINE void gather_neighbours(float *own) {
-    UNROLL
-    for (u32 mask = 1; mask < 4; mask *= 2) {
-        UNROLL
-        for (u32 low = 0; low < 8; low++) {
-            const u32 high = low | 2 * mask;
-            if (high == low) continue;
-            const bool upper = lane() & mask;
-            const float a = own[low], b = own[high], exchanged = shuffle_xor(upper ? a : b, mask);
-            own[low] = upper ? exchanged : a, own[high] = upper ? b : exchanged;
-        }
-    }
-}
-
 // Dequantizes a unit of weights to f16.
 INLINE void dequantize_to_f16(u32 matrix, const Packed *packed, Uint4 *out) {
     if (!has_codes(matrix)) {
@@ -117,6 +100,9 @@ struct Strips {
     DEVICE u32 first_col(u32 strip) const {
         return (block * STRIPS + strip) / segment_operands(segment) * STRIP;
     }
+    DEVICE u32 weight_row(u32 strip) const {
+        return expert * EXPERT_ROWS + min(first_col(strip) + lane(), segment_width(segment) - 1);
+    }
 
     // Calls `visit(load, matrix, strip, unit)` for each strip of a unit that this warp brings in.
     template <class Visit>
@@ -137,31 +123,8 @@ struct Strips {
     // The barrier keeps the loads here, well ahead of their use.
     DEVICE void fetch_weights(u32 first, Loads &to) const {
         each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
-            const u32 col =
-                expert * EXPERT_ROWS + min(first_col(strip) + lane(), segment_width(segment) - 1);
-            fetch(frame, matrix, col, min(first + unit, UNITS - 1), to.of(i, matrix));
+            fetch(frame, matrix, weight_row(strip), min(first + unit, UNITS - 1), to.of(i, matrix));
         });
         sync_warp();
-    }
-
-    // Runs the epilogue on 16 rows of two strips, whose sums lie in four tiles each.
-    DEVICE void finish_strips(u32 top, u32 strip, const Float4 *first, const Float4 *second) const {
-        UNROLL
-        for (u32 r = 0; r < 2; r++) {
-            const u32 i = top + 8 * r + lane() / 4, row = result_row(i);
-            float results[2][8];
-            UNROLL
-            for (u32 e = 0; e < 16; e++) {
-                results[e / 8][e % 8] = (e < 8 ? first : second)[e % 8 / 2][2 * r + e % 2];
-            }
-            gather_neighbours(results[0]), gather_neighbours(results[1]);
-            UNROLL
-            for (u32 s = 0; s < 2; s++) {
-                if (s == 0 || !paired()) {
-                    finish(frame, segment, row, first_col(strip + s) + lane() % 4 * 8, has_row(i),
-                           results[s], results[1]);
-                }
-            }
-        }
     }
 };

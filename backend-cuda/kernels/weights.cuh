@@ -21,6 +21,8 @@ struct Codes {
 
 HOOK u32 segment_operands(u32 segment);
 HOOK void fetch(Frame *, u32 matrix, u32 col, u32 unit, Packed *);
+// Gives the address of the unit's record in each stream.
+HOOK void locate(Frame *, u32 matrix, u32 col, u32 unit, const u8 **records);
 HOOK void decode(u32 matrix, const Packed *, Codes *);
 HOOK void dequantize(u32 matrix, const Packed *, float *weights);
 // Whether `decode` serves the matrix, or only `dequantize`.

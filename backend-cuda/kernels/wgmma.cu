@@ -1,108 +1,113 @@
 // Warp-specialized f16 matmul on sm_90's wgmma.
 //
-// Each consumer warpgroup multiplies 64 rows by all the block's strips, straight from shared
-// memory. The producer warps copy activations two stages ahead, decode weights one
-// stage ahead, and hold those of PREFETCH_STAGES more in registers. All wait at one barrier for
-// each stage, when the stage before it may still be multiplied, and no earlier one is.
+// Weights are the first operand. Each consumer warpgroup multiplies two strips by all the block's
+// rows, straight from shared memory, so a tile may have 16 rows or 256. Producer warps decode
+// weights one stage ahead, and hold those of PREFETCH_STAGES more in registers. Activations are
+// copied two stages ahead: for a tall tile by the consumers, if they are as many as the producers.
+// Weights that are f16 already are copied with them, and need no producers.
 //
-// A stage is made of panels of two units.
-#include "wgmma.cuh"
+// All wait at one barrier for each stage, when at most PENDING stages before it are still being
+// multiplied. A stage's activations are panels of two units. At the end the sums are transposed
+// through shared memory, and all warps share the epilogue.
 #include "strips.cuh"
+#include "wgmma.cuh"
 
 // The assembler has a warp wait for all its weights together, once in PREFETCH_STAGES stages, and
 // so for the last that it asked for. With registers to spare, it asks for all those stages after
 // the wait: FETCH_TOGETHER.
 CONSTANT PREFETCH_STAGES, FETCH_TOGETHER;
-CONSTANT SWAPPED;
+CONSTANT INPUT_STAGES, WEIGHT_STAGES, PENDING;
 
-constexpr u32 INPUT_STAGES = 4;
-constexpr u32 WEIGHT_STAGES = 3;
-constexpr u32 MAX_STRIPS = 8;
-constexpr u32 MAX_PREFETCH_STAGES = 3;
+constexpr u32 MAX_TILE_M = 256, MAX_PREFETCH_STAGES = 3;
 
-INLINE u32 consumer_warps() { return SWAPPED ? 2 * STRIPS : ceil_div(TILE_M, 64) * 4; }
+INLINE u32 consumer_warps() { return 2 * STRIPS; }
+INLINE bool has_producers() { return THREADS > consumer_warps() * WARP; }
+INLINE bool consumers_copy() {
+    return !has_producers() || (TILE_M > 32 && consumer_warps() >= LOADERS);
+}
 INLINE u32 stages() { return ceil_div(UNITS, DEPTH); }
+INLINE bool exists(u32 stage, u32 unit) {
+    return UNITS % DEPTH == 0 || stage * DEPTH + unit < UNITS;
+}
 INLINE u8 *input_panel(u32 stage, u32 panel) {
     return shared_memory + (stage % INPUT_STAGES * DEPTH / 2 + panel) * TILE_M * ROW_BYTES;
 }
-INLINE u8 *weight_panel(u32 stage, u32 panel) {
+// Weights arrive with a row in each lane, so they lie piece by piece and need no swizzle.
+INLINE u8 *weight_piece(u32 stage, u32 row, u32 piece) {
     return shared_memory + INPUT_STAGES * DEPTH / 2 * TILE_M * ROW_BYTES +
-           (stage % WEIGHT_STAGES * DEPTH / 2 + panel) * tile_n() * ROW_BYTES;
+           ((stage % WEIGHT_STAGES * 4 * DEPTH + piece) * tile_n() + row) * 16;
 }
-INLINE float *staged_row(u32 i) { return (float *)shared_memory + i * (tile_n() + 4); }
+// Padded to avoid bank conflicts.
+INLINE u32 sums_stride() { return tile_n() + 4; }
 INLINE void stage_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// With TILE_M below 64, the rows beyond are whatever follows in memory, and their sums unused.
-INLINE void consume(const Strips &strips) {
-    float sums[16 * MAX_STRIPS] = {};
+// Starts a group of copies. Units past the last are any activations times weights of zero.
+INLINE void copy_stage(const Strips &strips, const u8 *input, u32 stage) {
+    const u32 threads = (consumers_copy() ? consumer_warps() : LOADERS) * WARP;
+    const u32 pieces = 4 * DEPTH, own = consumers_copy() ? thread() : loader() * WARP + lane();
+    const u32 piece = own % pieces, of_row = min(stage * pieces + piece, 4 * UNITS - 1);
+    UNROLL
+    for (u32 i = 0; i < ceil_div(TILE_M * pieces, threads); i++) {
+        const u32 token = i * (threads / pieces) + own / pieces;
+        if (token < TILE_M && strips.has_row(token) && stage < stages()) {
+            cp_async(input_panel(stage, piece / 8) + swizzled(token, piece % 8),
+                     strips.input_piece(input, token, of_row, 4));
+        }
+    }
+    if (!has_producers() && stage < stages()) {
+        strips.each_load([&](u32, u32 matrix, u32 strip, u32 unit) LAMBDA {
+            const u8 *records[4];
+            locate(strips.frame, matrix, strips.weight_row(strip),
+                   min(stage * DEPTH + unit, UNITS - 1), records);
+            UNROLL
+            for (u32 j = 0; j < 4; j++) {
+                cp_async_or_zero(weight_piece(stage, strip * STRIP + lane(), 4 * unit + j),
+                                 records[j], exists(stage, unit));
+            }
+        });
+    }
+    cp_async_commit();
+}
+
+INLINE void consume(const Strips &strips, const u8 *input) {
+    float sums[MAX_TILE_M / 2] = {};
     await_inputs();
+    if (consumers_copy()) copy_stage(strips, input, 0), copy_stage(strips, input, 1);
     ROLLED
     for (u32 stage = 0; stage < stages(); stage++) {
+        if (consumers_copy()) cp_async_wait_group(1);
         stage_barrier();
         fence_shared();
         wgmma_fence();
         UNROLL
         for (u32 k = 0; k < 2 * DEPTH; k++) {
-            if (SWAPPED) {
-                const u8 *own = weight_panel(stage, k / 4) + warp() / 4 * 64 * ROW_BYTES;
-                wgmma_async(sums, TILE_M, descriptor(own) + k % 4 * 2,
-                            descriptor(input_panel(stage, k / 4)) + k % 4 * 2);
-                continue;
-            }
-            const u64 rows =
-                descriptor(input_panel(stage, k / 4) + warp() / 4 * 64 * ROW_BYTES) + k % 4 * 2;
-            wgmma_async(sums, tile_n(), rows, descriptor(weight_panel(stage, k / 4)) + k % 4 * 2);
+            const u8 *weights = weight_piece(stage, warp() / 4 * 2 * STRIP, 2 * k);
+            wgmma_async(sums, TILE_M, plain_descriptor(weights, tile_n()),
+                        descriptor(input_panel(stage, k / 4)) + k % 4 * 2);
         }
         wgmma_commit();
-        wgmma_wait(1);
+        if (consumers_copy()) copy_stage(strips, input, stage + 2);
+        wgmma_wait(PENDING);
     }
     wgmma_wait(0);
-    if (SWAPPED) {
-        pin(sums, TILE_M / 2);
-        stage_barrier();
-        float *own = staged_row(lane() % 4 * 2) + 16 * warp() + lane() / 4;
-        UNROLL
-        for (u32 i = 0; i < TILE_M / 2; i++) {
-            own[staged_row(i / 4 * 8 + i % 2) - staged_row(0) + i % 4 / 2 * 8] = sums[i];
-        }
-        return;
-    }
-    pin(sums, 16 * STRIPS);
-    Float4 tiles[4 * MAX_STRIPS];
+    pin(sums, TILE_M / 2);
+    stage_barrier();
+    float *own = (float *)shared_memory + lane() % 4 * 2 * sums_stride() + 16 * warp() + lane() / 4;
     UNROLL
-    for (u32 i = 0; i < 16 * STRIPS; i++) tiles[i / 4][i % 4] = sums[i];
-    if (16 * warp() >= TILE_M) return;
-    UNROLL
-    for (u32 strip = 0; strip < STRIPS; strip += 2) {
-        strips.finish_strips(16 * warp(), strip, tiles + 4 * strip, tiles + 4 * strip + 4);
+    for (u32 i = 0; i < TILE_M / 2; i++) {
+        own[(i / 4 * 8 + i % 2) * sums_stride() + i % 4 / 2 * 8] = sums[i];
     }
 }
 
-// Units past the last are any activations times weights of zero.
 INLINE void produce(const Strips &strips, const u8 *input) {
-    auto copy_input = [&](u32 stage) LAMBDA {
-        const u32 pieces = 4 * DEPTH, threads = LOADERS * WARP, own = loader() * WARP + lane();
-        const u32 piece = own % pieces, of_row = min(stage * pieces + piece, 4 * UNITS - 1);
-        UNROLL
-        for (u32 i = 0; i < ceil_div(TILE_M * pieces, threads); i++) {
-            const u32 token = i * (threads / pieces) + own / pieces;
-            if (token < TILE_M && strips.has_row(token) && stage < stages()) {
-                cp_async(input_panel(stage, piece / 8) + swizzled(token, piece % 8),
-                         strips.input_piece(input, token, of_row, 4));
-            }
-        }
-        cp_async_commit();
-    };
     auto store_weights = [&](u32 stage, Loads &loads) LAMBDA {
         strips.each_load([&](u32 i, u32 matrix, u32 strip, u32 unit) LAMBDA {
             Uint4 pieces[4];
             dequantize_to_f16(matrix, loads.of(i, matrix), pieces);
-            const bool exists = stages() * DEPTH == UNITS || stage * DEPTH + unit < UNITS;
             UNROLL
             for (u32 j = 0; j < 4; j++) {
-                at<Uint4>(weight_panel(stage, unit / 2),
-                          swizzled(strip * STRIP + lane(), unit % 2 * 4 + j)) =
-                    exists ? pieces[j] : 0;
+                *(Uint4 *)weight_piece(stage, strip * STRIP + lane(), 4 * unit + j) =
+                    exists(stage, unit) ? pieces[j] : 0;
             }
         });
         if (!FETCH_TOGETHER) strips.fetch_weights((stage + PREFETCH_STAGES) * DEPTH, loads);
@@ -111,9 +116,10 @@ INLINE void produce(const Strips &strips, const u8 *input) {
     Loads loads[MAX_PREFETCH_STAGES] = {};
     UNROLL
     for (u32 i = 0; i < PREFETCH_STAGES; i++) strips.fetch_weights(i * DEPTH, loads[i]);
-    await_inputs();
-    copy_input(0);
-    copy_input(1);
+    if (!consumers_copy()) {
+        await_inputs();
+        copy_stage(strips, input, 0), copy_stage(strips, input, 1);
+    }
     ROLLED
     for (u32 first = 0; first < stages(); first += PREFETCH_STAGES) {
         Loads arrived[MAX_PREFETCH_STAGES];
@@ -133,27 +139,42 @@ INLINE void produce(const Strips &strips, const u8 *input) {
             } else {
                 store_weights(first + i, loads[i]);
             }
-            cp_async_wait_group(1);
+            if (!consumers_copy()) cp_async_wait_group(1);
             stage_barrier();
-            copy_input(first + i + 2);
+            if (!consumers_copy()) copy_stage(strips, input, first + i + 2);
         }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    if (SWAPPED) stage_barrier();
+    if (consumers_copy()) await_inputs();
+    stage_barrier();
 }
 
+// A thread takes a run of eight columns of several rows. It makes the loads of a few before their
+// stores, so as to wait for them together.
 INLINE void finish_tile(const Strips &strips) {
-    const u32 runs = tile_n() / 8 / segment_operands(strips.segment);
+    constexpr u32 BATCH = 2;
+    const u32 operands = segment_operands(strips.segment), runs = tile_n() / 8 / operands;
+    const u32 strip = thread() % runs / 4 * operands, own = thread() % 4 * 8;
+    const u32 col = strips.first_col(strip) + own, step = THREADS / runs;
     stage_barrier();
-#pragma unroll 2
-    for (u32 item = thread(); item < TILE_M * runs; item += THREADS) {
-        const u32 i = item / runs, col = item % 4 * 8;
-        const u32 strip = item % runs / 4 * segment_operands(strips.segment);
-        const Float4 *own = (Float4 *)(staged_row(i) + strip * STRIP + col);
-        const Float4 *other = own + (strips.paired() ? STRIP / 4 : 0);
-        const Float4 results[4] = {own[0], own[1], other[0], other[1]};
-        finish(strips.frame, strips.segment, strips.result_row(i), strips.first_col(strip) + col,
-               strips.has_row(i), (float *)results, (float *)(results + 2));
+    ROLLED
+    for (u32 first = thread() / runs; first < TILE_M; first += BATCH * step) {
+        Inputs inputs[BATCH];
+        auto has_row = [&](u32 i) LAMBDA { return i < TILE_M && strips.has_row(i); };
+        UNROLL
+        for (u32 n = 0, i = first; n < BATCH; n++, i += step) {
+            if (has_row(i))
+                load_run(strips.frame, strips.segment, strips.result_row(i), col, &inputs[n]);
+        }
+        UNROLL
+        for (u32 n = 0, i = first; n < BATCH; n++, i += step) {
+            const u32 row = min(i, TILE_M - 1);
+            const Float4 *sums =
+                (Float4 *)shared_memory + (row * sums_stride() + strip * STRIP + own) / 4;
+            const Float4 *other = sums + (operands - 1) * STRIP / 4;
+            const Float4 results[4] = {sums[0], sums[1], other[0], other[1]};
+            finish(strips.frame, strips.segment, strips.result_row(row), col, has_row(i),
+                   (float *)results, (float *)(results + 2), &inputs[n]);
+        }
     }
 }
 
@@ -162,12 +183,12 @@ SKELETON void wgmma(Frame *frame, u32 rows, const u8 *input, u32 segment, u32 bl
     Strips strips = {frame, rows, segment, block};
     if (!strips.take_tile(workspace)) return;
     // By way of a shuffle, the assembler can see that a whole warp takes one side.
-    if (shuffle(warp(), 0) < consumer_warps()) {
-        consume(strips);
+    if (!has_producers() || shuffle(warp(), 0) < consumer_warps()) {
+        consume(strips, input);
     } else if (strips.paired() && shuffle(loader(), 0) % 2) {
         strips.loaded_operand = 1, produce(strips, input);
     } else {
         strips.loaded_operand = 0, produce(strips, input);
     }
-    if (SWAPPED) finish_tile(strips);
+    finish_tile(strips);
 }

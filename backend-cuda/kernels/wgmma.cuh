@@ -18,6 +18,11 @@ INLINE u64 descriptor(const u8 *first) {
            (GROUP_PIECES << 16 | shared_address(first) / 16);
 }
 
+// The same with no swizzle, where a piece of each of so many `rows` comes before the next of any.
+INLINE u64 plain_descriptor(const u8 *first, u32 rows) {
+    return u64(8) << 32 | (rows << 16 | shared_address(first) / 16);
+}
+
 // Orders threads' writes to shared memory before wgmma's reads.
 INLINE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;"); }
@@ -43,14 +48,16 @@ INLINE void pin(float *sums, u32 count) {
 #define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 "
 
-// Starts to add 16 of the inner dimension to the sums of 16 to 256 columns, a power of two.
+// Starts to add 16 of the inner dimension to the sums of 192 columns, or a power of two from 16 to
+// 256.
 INLINE void wgmma_async(float *d, u32 columns, u64 a, u64 b) {
     if (columns == 16) {
         asm volatile(WGMMA(16) "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, 0, 0;"
                      : SUMS_4(0), SUMS_4(4)
                      : "l"(a), "l"(b));
     } else if (columns == 32) {
-        asm volatile(WGMMA(32) "{" FIRST_TEN "%10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
+        asm volatile(WGMMA(32) "{" FIRST_TEN
+                               "%10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
                      : SUMS_16(0)
                      : "l"(a), "l"(b));
     } else if (columns == 64) {
@@ -60,6 +67,11 @@ INLINE void wgmma_async(float *d, u32 columns, u64 a, u64 b) {
     } else if (columns == 128) {
         asm volatile(WGMMA(128) "{" SIXTY "%60, %61, %62, %63}, %64, %65, 1, 1, 1, 0, 0;"
                      : SUMS_32(0), SUMS_32(32)
+                     : "l"(a), "l"(b));
+    } else if (columns == 192) {
+        asm volatile(WGMMA(192) "{" SIXTY TEN(6) TEN(7)
+                         TEN(8) "%90, %91, %92, %93, %94, %95}, %96, %97, 1, 1, 1, 0, 0;"
+                     : SUMS_32(0), SUMS_32(32), SUMS_32(64)
                      : "l"(a), "l"(b));
     } else {
         asm volatile(WGMMA(256) "{" SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10)

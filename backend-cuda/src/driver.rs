@@ -8,6 +8,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use memmap2::MmapMut;
+use rayon::prelude::*;
 use whipcrack_core::backend::Error;
 
 /// Calls the driver, and turns its status into the backend's error.
@@ -200,25 +202,35 @@ impl Memory {
     }
 }
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Host memory that the device can read and write on its own.
 pub(crate) struct Pinned {
+    /// It is dropped first, which unpins the pages.
     memory: Owned<*mut c_void>,
-    bytes: usize,
+    pages: MmapMut,
 }
 
 impl Pinned {
+    /// Zeroed pages; huge ones where the system has them, which both sides read faster.
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self, Error> {
-        let (bytes, flags) = (bytes.max(4), sys::CU_MEMHOSTALLOC_DEVICEMAP);
-        // SAFETY: the call writes the handle that the destructor takes; the memory has that size.
-        unsafe {
-            let create = |out| match sys::cuMemHostAlloc(out, bytes, flags) {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(bytes)),
-                status => checked("cuMemHostAlloc", status),
-            };
-            let memory = context.own(create, sys::cuMemFreeHost)?;
-            memory.raw.write_bytes(0, bytes);
-            Ok(Self { memory, bytes })
-        }
+        let (bytes, flags) = (bytes.max(4), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+        let mut pages = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory(bytes))?;
+        #[cfg(target_os = "linux")]
+        pages.advise(memmap2::Advice::HugePage).ok();
+        // The driver would fault them in on one thread.
+        pages.par_chunks_mut(HUGE_PAGE).for_each(|page| page.fill(0));
+        let start = pages.as_mut_ptr().cast();
+        // SAFETY: the handle is the pages' address, and they outlive it.
+        let memory = unsafe {
+            let register =
+                |out: *mut *mut c_void| match sys::cuMemHostRegister_v2(start, bytes, flags) {
+                    CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(bytes)),
+                    status => checked("cuMemHostRegister", status).map(|()| out.write(start)),
+                };
+            context.own(register, sys::cuMemHostUnregister)?
+        };
+        Ok(Self { memory, pages })
     }
 
     /// Its address for kernels.
@@ -230,15 +242,13 @@ impl Pinned {
     /// # Safety
     /// The device must not be writing to the memory.
     pub unsafe fn bytes(&self) -> &[u8] {
-        // SAFETY: the caller's promise, and the bytes are initialized.
-        unsafe { std::slice::from_raw_parts(self.memory.raw.cast(), self.bytes) }
+        &self.pages
     }
 
     /// # Safety
     /// The device must not be using the memory.
     pub unsafe fn contents(&mut self) -> &mut [u8] {
-        // SAFETY: the caller's promise, and the bytes are initialized.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.raw.cast(), self.bytes) }
+        &mut self.pages
     }
 }
 
@@ -266,7 +276,7 @@ impl Staging {
     }
 
     fn start_of(&self, part: &Range<usize>) -> *mut c_void {
-        assert!(part.end <= self.pinned.bytes);
+        assert!(part.end <= self.pinned.pages.len());
         self.pinned.memory.raw.wrapping_byte_add(part.start)
     }
 

@@ -218,10 +218,8 @@ impl Fence {
             let (device, start) = (&self.raw.gpu.raw, Instant::now());
             let polls = self.raw.gpu.adapter.facts.kind == Kind::Discrete;
             // SAFETY: the fence was submitted. Any failure is met again below.
-            while polls
-                && unsafe { device.get_fence_status(*self.raw) } == Ok(false)
-                && start.elapsed() < POLLING
-            {
+            let is_running = || unsafe { device.get_fence_status(*self.raw) } == Ok(false);
+            while polls && is_running() && start.elapsed() < POLLING {
                 std::hint::spin_loop();
             }
             // SAFETY: the fence was submitted, and is reset only once it is signalled.

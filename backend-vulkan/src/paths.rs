@@ -75,11 +75,7 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
     })
 }
 
-fn choose_matrices(
-    facts: &Facts,
-    options: &Options,
-    subgroup: usize,
-) -> Option<Matrices> {
+fn choose_matrices(facts: &Facts, options: &Options, subgroup: usize) -> Option<Matrices> {
     let preferences = Preferences::of(facts);
     let allowed = options.allow(COOPERATIVE_MATRIX) && options.allow(F16_TYPE);
     if !allowed
@@ -133,10 +129,7 @@ mod tests {
         (PROFILES.iter().find(|profile| profile.name == name).unwrap().facts)()
     }
 
-    fn shapes(
-        name: &str,
-        disabled: &[&str],
-    ) -> Option<([usize; 3], Option<[usize; 3]>)> {
+    fn shapes(name: &str, disabled: &[&str]) -> Option<([usize; 3], Option<[usize; 3]>)> {
         let disabled = disabled.iter().map(|name| name.to_string()).collect();
         let options = Options { disabled, ..Options::default() };
         let subgroup = choose(&facts(name), &options).unwrap().subgroups.matrices;

@@ -22,7 +22,7 @@ const SIZE: [usize; 2] = [46, 38];
 
 pub(super) fn cases() -> Vec<Case> {
     let tolerance =
-        Tolerance { measure: "relative error", distance: relative_error, limit: 3.0 * INT8_ERROR };
+        Tolerance { measure: "relative error", distance: relative_error, limit: INT8_ERROR };
     let in_bands = |subject: &Subject| {
         let (whole, banded) = (stages(subject, None)?, stages(subject, Some(1 << 21))?);
         Ok(differing(differences(&whole.concat(), &banded.concat())))

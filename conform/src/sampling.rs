@@ -84,17 +84,24 @@ fn cutoffs(subject: &Subject) -> Result<Deviation, Error> {
     const COLUMNS: usize = 20_011;
     let goals = [0, 1, 2, 700, 1 << 20, 9 << 20, u32::MAX];
     let g = &Builder::default();
-    let rows = |name: &str, element, width| g.state(name, element, Shape::new(Dim::TOKENS, &[width]));
+    let rows =
+        |name: &str, element, width| g.state(name, element, Shape::new(Dim::TOKENS, &[width]));
     let found = rows("values", Element::F32, COLUMNS)
         .cutoff(rows("weights", Element::U32, COLUMNS), rows("goals", Element::U32, 1));
     let graph = g.finish(Some(rows("found", Element::F32, 1).assign(found)))?;
-    let (planner, counts) =
-        (Planner::new(subject.backend.capabilities().clone(), &subject.disabled), Counts::all(goals.len()));
-    let mut executor = subject.backend.load(&[planner.plan(graph, Role::Decode, counts)?], &|_| ())?;
+    let (planner, counts) = (
+        Planner::new(subject.backend.capabilities().clone(), &subject.disabled),
+        Counts::all(goals.len()),
+    );
+    let mut executor =
+        subject.backend.load(&[planner.plan(graph, Role::Decode, counts)?], &|_| ())?;
 
     let rng = &mut fastrand::Rng::with_seed(0);
-    let mut row = Vec::from_iter((0..COLUMNS).map(|_| (rng.i32(-9000..9000) as f32 / 700.0, rng.u32(..1000))));
-    let (values, weights): (Vec<u32>, Vec<u32>) = row.iter().map(|&(x, w)| (x.to_bits(), w)).unzip();
+    let mut row = Vec::from_iter(
+        (0..COLUMNS).map(|_| (rng.i32(-9000..9000) as f32 / 700.0, rng.u32(..1000))),
+    );
+    let (values, weights): (Vec<u32>, Vec<u32>) =
+        row.iter().map(|&(x, w)| (x.to_bits(), w)).unzip();
     executor.write("values", 0, &values.repeat(goals.len()))?;
     executor.write("weights", 0, &weights.repeat(goals.len()))?;
     executor.write("goals", 0, &goals)?;
@@ -102,8 +109,11 @@ fn cutoffs(subject: &Subject) -> Result<Deviation, Error> {
 
     row.sort_by(|a, b| b.0.total_cmp(&a.0));
     let expected = goals.map(|goal| {
-        let mut sums = row.iter().scan(0, |sum, &(value, weight)| (*sum += weight, Some((value, *sum))).1);
-        sums.find(|&(_, sum)| goal > 0 && sum >= goal).map_or(f32::MIN, |(value, _)| value).to_bits()
+        let mut sums =
+            row.iter().scan(0, |sum, &(value, weight)| (*sum += weight, Some((value, *sum))).1);
+        sums.find(|&(_, sum)| goal > 0 && sum >= goal)
+            .map_or(f32::MIN, |(value, _)| value)
+            .to_bits()
     });
     Ok(differing(executor.wait()?.into_iter().zip(expected).filter(|(a, b)| a != b).count()))
 }
@@ -114,7 +124,8 @@ fn log_probabilities(subject: &Subject) -> Result<Deviation, Error> {
     let mut session = session(subject, "qwen2", |_| ())?;
     let (prompt, mut value) = (tokens(0, 20), 0.0_f64);
     let warm = with!(GREEDY, temperature = 1.5, top_k = 12, post_sampling = true);
-    for sampling in [GREEDY, with!(warm.clone(), xtc_probability = 0.5, xtc_threshold = 0.05), warm] {
+    for sampling in [GREEDY, with!(warm.clone(), xtc_probability = 0.5, xtc_threshold = 0.05), warm]
+    {
         let mut rate = |count: usize| -> Result<Vec<_>, Error> {
             let sampling = with!(sampling.clone(), log_probabilities = Some(count));
             let (sequence, mut rated) = (session.admit(prompt.len() + 4, sampling)?, Vec::new());

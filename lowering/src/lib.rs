@@ -40,8 +40,8 @@ pub use rows::RowLayout;
 pub use selection::{Selection, cutoff_sizes};
 pub use weights::{Matrix, factor_of, has_minimum, has_sub_blocks, segment_workgroups};
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{Matmul, Plan, Step};
 pub use whipcrack_core::plan::{Fold, Grouping, SumOrder};
+use whipcrack_core::plan::{Matmul, Plan, Step};
 
 /// The threads in most workgroups. Every device allows as many.
 pub const THREADS: usize = 256;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use whipcrack_core::expr::{BufferId, Expr, Type, Var};
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, PAGE, Reduction};
-use whipcrack_core::plan::{Buffer, Home, Kernel, Operand, Role, Routing, RowLoop, Segment, Store};
+use whipcrack_core::plan::{
+    Buffer, Fan, Home, Kernel, Operand, Role, Routing, RowLoop, Segment, Store,
+};
 
 use super::*;
 
@@ -50,8 +52,7 @@ fn segment(width: usize, operands: usize) -> Segment {
 }
 
 fn matvec(device: Device, rows: usize, [inner, width]: [usize; 2], output: Element) -> Matvec {
-    let matmul =
-        Matmul::new(INPUT, vec![segment(width, 1)], None);
+    let matmul = Matmul::new(INPUT, vec![segment(width, 1)], None);
     let plan = plan(rows, [(Element::Q8, inner), (output, width)], Kernel::Matmul(matmul.clone()));
     Lowering { plan: &plan, step: &plan.steps[0], device }.matvec(&matmul)
 }
@@ -106,8 +107,7 @@ fn routed(rows: usize) -> (Plan, Step) {
     let mut segment = segment(8 * 768, 1);
     segment.stores[0].value =
         Var::Acc(0) * Expr::load(INPUT, Type::F32, Var::Row, Var::Col / 768_u32);
-    let matmul =
-        Matmul::new(INPUT, vec![segment], Some(routing));
+    let matmul = Matmul::new(INPUT, vec![segment], Some(routing));
     let plan = plan(rows, [(Element::Q8, 2048), (Element::F32, 8 * 768)], Kernel::Matmul(matmul));
     let step = by_pair(&plan.steps[0]);
     (plan, step)

@@ -7,7 +7,7 @@
 // units can score one tile during the softmax of the one before.
 //
 // A matrix's elements cannot be named, so scores reach the softmax through a staging tile, where a
-// few lanes own each query. Rescaling the sums takes the same detour, and is therefore put off:
+// few lanes own each query. The factors that rescale the sums go back that way, so this is put off:
 // weights are relative to a score that may lag behind the highest by up to LAG.
 
 const LAG: f32 = 8.0;
@@ -154,9 +154,7 @@ fn take_scores() -> Scores {
 
 fn add_values(factor: f32) {
     // Whether a query is rescaled depends on that query alone: its neighbours multiply by one.
-    if subgroupAny(factor != 1.0) {
-        for (var i: u32 = 0u; i < FRAGMENTS; i++) { rescale(i, factor); }
-    }
+    if subgroupAny(factor != 1.0) { rescale(factor); }
     subgroupBarrier();
     for (var j: u32 = 0u; j < KEYS / SIDE; j++) {
         load_a(SPARE, WEIGHTS + first_of_subgroup() * WEIGHT_STRIDE + j * SIDE / 4u, WEIGHT_STRIDE);
@@ -267,11 +265,18 @@ fn stage(fragment: u32) -> u32 {
     return own_index() * SCORE_STRIDE + thread % QUERY_LANES * OWN_QUADS;
 }
 
-fn rescale(fragment: u32, factor: f32) {
-    let at: u32 = stage(fragment);
-    for (var j: u32 = 0u; j < OWN_QUADS; j++) { staging[at + j] *= factor; }
+// With a stride of zero, a matrix has each query's factor all along its row.
+fn rescale(factor: f32) {
+    let at: u32 = first_of_subgroup() * SCORE_STRIDE;
     subgroupBarrier();
-    load_sums(fragment, first_of_subgroup() * SCORE_STRIDE, SCORE_STRIDE);
+    if thread % QUERY_LANES == 0u { staging[at + own_index() % SIDE / 4u][own_index() % 4u] = factor; }
+    subgroupBarrier();
+    for (var i: u32 = 0u; i < DOWN; i++) {
+        let factors: Accumulator = coopLoad<Accumulator>(&staging[at + i * M / 4u], 0u);
+        for (var n: u32 = 0u; n < FRAGMENTS; n++) {
+            for (var j: u32 = 0u; j < ACROSS; j++) { sums[sum_at(n, i, j)] = times_elements(sums[sum_at(n, i, j)], factors); }
+        }
+    }
 }
 
 fn finish_fragment(fragment: u32, factor: f32) {

@@ -8,7 +8,8 @@
 // to finish merges them, in order.
 //
 // A row of at most SPREAD_SPLITS splits would leave most of the grid idle. It is *spread*: each query
-// gets workgroups of its own, which skip the other queries' arithmetic.
+// gets workgroups of its own. A function's `served` queries are then one and not QUERIES, and each
+// call passes a constant, so that the others' arithmetic is not there to be skipped.
 
 const KEY_LANES: u32 = THREADS * 4u / SPLIT;
 const KEY_LOADS: u32 = (HEAD / 8u + KEY_LANES - 1u) / KEY_LANES;
@@ -33,18 +34,11 @@ struct Part {
 // The positions that the row sees, and its pages.
 var<private> seen: vec2<u32>;
 var<private> table: u32;
-var<private> is_spread: bool;
-
-fn serves(query: u32) -> bool {
-    return !is_spread || query == group_id.x % QUERIES;
-}
-
-fn serves_item(item: u32) -> bool {
-    return item < ITEMS && serves(item / (SLICE / 4u));
-}
+// The first that the workgroup serves of its QUERIES.
+var<private> first_query: u32;
 
 fn first_head() -> u32 {
-    return group_id.z / (HEAD / SLICE) * QUERIES;
+    return group_id.z / (HEAD / SLICE) * QUERIES + first_query;
 }
 
 fn first_dimension() -> u32 {
@@ -56,8 +50,8 @@ fn own_four() -> u32 {
     return (first_head() / GROUP * HEAD + first_dimension()) / 4u + min(thread % VALUE_LANES, SLICE / 4u - 1u);
 }
 
-fn own_item() -> u32 {
-    return min(thread, ITEMS - 1u);
+fn own_item(served: u32) -> u32 {
+    return min(thread, served * SLICE / 4u - 1u);
 }
 
 fn kernel() {
@@ -65,32 +59,42 @@ fn kernel() {
     seen = vec2(first_seen(row, position(row)), position(row));
     table = sequence(row) * TABLE;
     let splits: u32 = seen.y / SPLIT - seen.x / SPLIT + 1u;
-    is_spread = SPREAD_SPLITS > 0u && splits <= SPREAD_SPLITS;
+    let is_spread: bool = SPREAD_SPLITS > 0u && splits <= SPREAD_SPLITS;
     let workgroups: u32 = select(min(splits, SPLIT_STRIDE), splits * QUERIES, is_spread);
     if group_id.x >= workgroups { return; }
 
     let task: u32 = row * (WIDTH / SLICE / QUERIES) + group_id.z;
-    let own_sink: f32 = sink(first_head() + own_item() / (SLICE / 4u));
+    var served: u32 = select(QUERIES, 1u, is_spread);
+    first_query = select(0u, group_id.x % QUERIES, is_spread);
     var part: Part;
-    for (var split: u32 = select(group_id.x, group_id.x / QUERIES, is_spread); split < splits; split += SPLIT_STRIDE) {
-        part = attend((seen.x / SPLIT + split) * SPLIT);
-        let record: u32 = (task * SPLITS + split) * RECORD;
-        if splits > 1u && serves_item(thread) {
-            workspace[record + thread] = part.sums;
-            if thread % (SLICE / 4u) == 0u { workspace[record + ITEMS + thread / (SLICE / 4u)] = part.softmax.xyxy; }
-        }
-        workgroupBarrier();
+    if is_spread {
+        part = take_split(task, group_id.x / QUERIES, splits, 1u);
+    } else {
+        for (var split: u32 = group_id.x; split < splits; split += SPLIT_STRIDE) { part = take_split(task, split, splits, QUERIES); }
     }
     if splits > 1u {
         storageBarrier();
         if thread == 0u { arrived = atomicAdd(&counters[task], 1u) + 1u; }
         storageBarrier();
         if subgroupMax(arrived) != workgroups { return; }
-        is_spread = false;
+        served = QUERIES;
+        first_query = 0u;
         if thread == 0u { atomicStore(&counters[task], 0u); }
         part = merge(task * SPLITS, splits);
     }
-    finish_items(part.sums / with_sink(part.softmax.y, part.softmax.x, own_sink));
+    let own_sink: f32 = sink(first_head() + own_item(served) / (SLICE / 4u));
+    finish_items(part.sums / with_sink(part.softmax.y, part.softmax.x, own_sink), served * SLICE / 4u);
+}
+
+fn take_split(task: u32, split: u32, splits: u32, served: u32) -> Part {
+    let part: Part = attend((seen.x / SPLIT + split) * SPLIT, served);
+    let record: u32 = (task * SPLITS + split) * RECORD;
+    if splits > 1u && thread < served * SLICE / 4u {
+        workspace[record + first_query * SLICE / 4u + thread] = part.sums;
+        if thread % (SLICE / 4u) == 0u { workspace[record + ITEMS + first_query + thread / (SLICE / 4u)] = part.softmax.xyxy; }
+    }
+    workgroupBarrier();
+    return part;
 }
 
 fn page_of(position: u32) -> u32 {
@@ -101,11 +105,11 @@ fn cell_of(page: u32, position: u32) -> u32 {
     return cell_at(page, clamp(position, seen.x, seen.y));
 }
 
-fn attend(first: u32) -> Part {
+fn attend(first: u32, served: u32) -> Part {
     const QUERY_LOADS: u32 = (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS;
     var own_queries: array<vec4<f32>, QUERY_LOADS>;
     for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
-        own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, QUERIES * HEAD / 4u - 1u)];
+        own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, served * HEAD / 4u - 1u)];
     }
     let start: u32 = first_head() / GROUP * HEAD;
     let first_key: u32 = first + thread / KEY_LANES * 4u;
@@ -123,19 +127,19 @@ fn attend(first: u32) -> Part {
     // A head's even vectors lie before its odd ones, so that a key's lanes read side by side.
     for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
         let item: u32 = i * THREADS + thread;
-        if item < QUERIES * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
+        if item < served * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
     }
     workgroupBarrier();
-    score(own_keys, thread / KEY_LANES);
+    score(own_keys, thread / KEY_LANES, served);
     workgroupBarrier();
-    softmax(thread / SOFTMAX_LANES, first);
+    softmax(thread / SOFTMAX_LANES, first, served);
     workgroupBarrier();
-    sum_values(own_values);
+    sum_values(own_values, served);
     workgroupBarrier();
 
     var sums: vec4<f32>;
-    for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + own_item()]; }
-    return Part(sums, softmaxes[own_item() / (SLICE / 4u)]);
+    for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + own_item(served)]; }
+    return Part(sums, softmaxes[own_item(served) / (SLICE / 4u)]);
 }
 
 alias Keys = array<vec4<u32>, 4>;
@@ -159,7 +163,7 @@ fn decode_value(words: vec2<u32>) -> vec4<f32> {
     return scaled(codes, unpack2x16float(words.y >> (own_four() / 8u % 2u * 16u)).x);
 }
 
-fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
+fn score(own_keys: array<Keys, KEY_LOADS>, run: u32, served: u32) {
     var scores: array<vec4<f32>, QUERIES>;
     for (var i: u32 = 0u; i < KEY_LOADS; i++) {
         let eight: u32 = i * KEY_LANES + thread % KEY_LANES;
@@ -170,7 +174,7 @@ fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
             if KEYS_QUANTIZED { wide[k] = decode_codes(key.xyz); } else { wide[k] = array(widen(key.x, key.y), widen(key.z, key.w)); }
         }
         for (var q: u32 = 0u; q < QUERIES; q++) {
-            if !serves(q) { continue; }
+            if q >= served { continue; }
             for (var half: u32 = 0u; half < 2u; half++) {
                 let query: vec4<f32> = tile[(half * QUERIES + q) * (HEAD / 8u) + eight];
                 for (var d: u32 = 0u; d < 4u; d++) {
@@ -182,7 +186,7 @@ fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
     // Lanes exchange half of their sums, twice, and so end with one each.
     let odd: vec2<bool> = vec2(thread % 2u == 1u, thread / 2u % 2u == 1u);
     for (var q: u32 = 0u; q < QUERIES; q++) {
-        if !serves(q) { continue; }
+        if q >= served { continue; }
         let four: vec4<f32> = scores[q];
         let two: vec2<f32> = select(four.xz, four.yw, odd.x) + subgroupShuffleXor(select(four.yw, four.xz, odd.x), 1u);
         var one: f32 = select(two.x, two.y, odd.y) + subgroupShuffleXor(select(two.y, two.x, odd.y), 2u);
@@ -194,7 +198,7 @@ fn score(own_keys: array<Keys, KEY_LOADS>, run: u32) {
     }
 }
 
-fn softmax(query: u32, first: u32) {
+fn softmax(query: u32, first: u32, served: u32) {
     const EACH: u32 = SPLIT / 4u / SOFTMAX_LANES;
     let run: u32 = thread % SOFTMAX_LANES * EACH;
     var scores: array<vec4<f32>, EACH>;
@@ -202,35 +206,35 @@ fn softmax(query: u32, first: u32) {
     for (var i: u32 = 0u; i < EACH; i++) {
         // A position before the window wraps round to a large offset.
         let offsets: vec4<u32> = first + (run + i) * 4u - seen.x + vec4(0u, 1u, 2u, 3u);
-        if query < QUERIES { scores[i] = select(vec4(LOWEST), capped(weights[query * (SPLIT / 4u) + run + i]), offsets <= vec4(seen.y - seen.x)); }
+        if query < served { scores[i] = select(vec4(LOWEST), capped(weights[query * (SPLIT / 4u) + run + i]), offsets <= vec4(seen.y - seen.x)); }
         tops = max(tops, scores[i]);
     }
     let top: f32 = max_lanes(max(max(tops.x, tops.y), max(tops.z, tops.w)), SOFTMAX_LANES);
     var probabilities: vec4<f32>;
     for (var i: u32 = 0u; i < EACH; i++) {
         let probability: vec4<f32> = exp2(scores[i] - top);
-        if query < QUERIES { weights[query * (SPLIT / 4u) + run + i] = probability; }
+        if query < served { weights[query * (SPLIT / 4u) + run + i] = probability; }
         probabilities += probability;
     }
     let weight: f32 = sum_lanes(total(probabilities), SOFTMAX_LANES);
-    if query < QUERIES && run == 0u { softmaxes[query] = vec2(top, weight); }
+    if query < served && run == 0u { softmaxes[query] = vec2(top, weight); }
 }
 
-fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>) {
+fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>, served: u32) {
     let run: u32 = thread / VALUE_LANES;
     var sums: array<vec4<f32>, QUERIES>;
     for (var i: u32 = 0u; i < VALUE_RUN / 4u; i++) {
         var wide: array<vec4<f32>, 4>;
         for (var k: u32 = 0u; k < 4u; k++) { wide[k] = decode_value(own_values[4u * i + k]); }
         for (var q: u32 = 0u; q < QUERIES; q++) {
-            if !serves(q) { continue; }
+            if q >= served { continue; }
             let probabilities: vec4<f32> = weights[q * (SPLIT / 4u) + run * (VALUE_RUN / 4u) + i];
             for (var k: u32 = 0u; k < 4u; k++) { sums[q] = fma(wide[k], vec4(probabilities[k]), sums[q]); }
         }
     }
     if thread % VALUE_LANES >= SLICE / 4u { return; }
     for (var q: u32 = 0u; q < QUERIES; q++) {
-        if serves(q) { tile[run * ITEMS + q * (SLICE / 4u) + thread % VALUE_LANES] = sums[q]; }
+        if q < served { tile[run * ITEMS + q * (SLICE / 4u) + thread % VALUE_LANES] = sums[q]; }
     }
 }
 
@@ -261,9 +265,9 @@ fn column_of(item: u32) -> u32 {
     return (first_head() + item / (SLICE / 4u)) * HEAD + first_dimension() + item % (SLICE / 4u) * 4u;
 }
 
-fn finish_items(results: vec4<f32>) {
+fn finish_items(results: vec4<f32>, items: u32) {
     let row: u32 = group_id.y;
-    if serves_item(thread) {
+    if thread < items {
         let col: u32 = column_of(thread);
         let left: array<f32, 8> = epilogue_stores(0u, row, col, array(results, results), epilogue_inputs(0u, row, col));
         if epilogue_quantizes(0u) { tile[thread] = vec4(left[0], left[1], left[2], left[3]); }
@@ -274,5 +278,5 @@ fn finish_items(results: vec4<f32>) {
     let low: vec4<f32> = tile[item];
     let high: vec4<f32> = tile[item + 1u];
     let piece: vec4<u32> = quantize(array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w));
-    if serves_item(2u * thread) && own_piece() < PIECES { epilogue_piece(0u, row, column_of(item) / UNIT * PIECES + own_piece(), piece); }
+    if 2u * thread < items && own_piece() < PIECES { epilogue_piece(0u, row, column_of(item) / UNIT * PIECES + own_piece(), piece); }
 }

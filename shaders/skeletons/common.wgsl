@@ -41,7 +41,7 @@ fn float_from_bits(bits: u32) -> f32 {
 
 // Keeps a float within the range of f16. NaN stays NaN.
 fn saturated(x: f32) -> f32 {
-    return select(x, sign(x) * 65504.0, abs(x) > 65504.0);
+    return select(x, clamp(x, -65504.0, 65504.0), abs(x) > 65504.0);
 }
 
 // The sum over each aligned run of `lanes` lanes, the same in all of them.

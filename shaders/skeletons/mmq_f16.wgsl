@@ -4,8 +4,7 @@
 
 // A row of a tile, in vectors of four f16, padded to avoid bank conflicts.
 const STRIDE: u32 = DEPTH * 8u + 2u;
-const STAGE_QUADS: u32 = (TILE_M + TILE_N) * STRIDE;
-const F16_QUADS: u32 = STAGES * STAGE_QUADS;
+const F16_QUADS: u32 = (TILE_M + TILE_N) * STRIDE;
 const INPUT_LOADS: u32 = (TILE_M * DEPTH * 4u + THREADS - 1u) / THREADS;
 const A_FRAGMENTS: u32 = 1u;
 const B_FRAGMENTS: u32 = FRAGMENTS_N;
@@ -27,30 +26,30 @@ fn fetch_input(first_unit: u32) -> Input {
     return eights;
 }
 
-fn store_input(stage: u32, eights: Input) {
+fn store_input(eights: Input) {
     for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
         let item: u32 = i * THREADS + thread;
         if item >= TILE_M * DEPTH * 4u { continue; }
-        let at: u32 = stage * STAGE_QUADS + item / (DEPTH * 4u) * STRIDE + item % (DEPTH * 4u) * 2u;
+        let at: u32 = item / (DEPTH * 4u) * STRIDE + item % (DEPTH * 4u) * 2u;
         f16_tile[at] = as_f16x4(eights[i].xy);
         f16_tile[at + 1u] = as_f16x4(eights[i].zw);
     }
 }
 
-fn store_weights(segment: u32, stage: u32, weight_row: u32, unit: u32, words: Words) {
-    let at: u32 = stage * STAGE_QUADS + (TILE_M + place_of(segment, weight_row)) * STRIDE + unit * 8u;
+fn store_weights(segment: u32, weight_row: u32, unit: u32, words: Words) {
+    let at: u32 = (TILE_M + place_of(segment, weight_row)) * STRIDE + unit * 8u;
     // Where the operands have one format, the hook has no branch.
     var weights: array<vec4<f16>, 8> = dequantize(select(2u * segment, 2u * segment + 1u, is_second(segment, weight_row)), words);
     for (var quad: u32 = 0u; quad < 8u; quad++) { f16_tile[at + quad] = weights[quad]; }
 }
 
-fn multiply(segment: u32, stage: u32) {
+fn multiply(segment: u32) {
     for (var k: u32 = 0u; k < DEPTH * UNIT / SIDE; k++) {
         for (var j: u32 = 0u; j < FRAGMENTS_N; j++) {
-            load_b_column_major(j, stage * STAGE_QUADS + (TILE_M + left() + j * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
+            load_b_column_major(j, (TILE_M + left() + j * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
         }
         for (var i: u32 = 0u; i < FRAGMENTS_M; i++) {
-            load_a(0u, stage * STAGE_QUADS + (top() + i * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
+            load_a(0u, (top() + i * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
             for (var j: u32 = 0u; j < FRAGMENTS_N; j++) { multiply_add(0u, j, i * FRAGMENTS_N + j); }
         }
     }

@@ -10,20 +10,27 @@
 const INPUT_STRIDE: u32 = DEPTH * 4u + 2u;
 const WEIGHT_STRIDE: u32 = DEPTH * WEIGHT_UNIT + 2u;
 const WEIGHTS: u32 = TILE_M * INPUT_STRIDE;
-const STAGE_EIGHTS: u32 = WEIGHTS + TILE_N * WEIGHT_STRIDE;
-const F16_QUADS: u32 = STAGES * STAGE_EIGHTS;
-const FACTOR_QUADS: u32 = STAGES * DEPTH * (TILE_M + TILE_N);
+const F16_QUADS: u32 = WEIGHTS + TILE_N * WEIGHT_STRIDE;
+const FACTOR_QUADS: u32 = DEPTH * (TILE_M + TILE_N);
 // A subgroup's matrices down its tile, and along a unit.
 const ROW_MATRICES: u32 = FRAGMENTS_M * DOWN;
 const STEPS: u32 = UNIT / K;
 // 1.5 * 2^23. An integer added to its bits is added to its value, which spares a conversion.
 const BIAS: f32 = 12582912.0;
 const BIAS_BITS: u32 = 0x4b400000u;
-const INPUT_LOADS: u32 = (TILE_M * DEPTH + THREADS - 1u) / THREADS;
+// Neighbouring threads take neighbouring pieces of a row of activations.
+const ROW_PIECES: u32 = DEPTH * PIECES;
+const INPUT_LOADS: u32 = (TILE_M * ROW_PIECES + THREADS - 1u) / THREADS;
 
 var<workgroup> factors: array<vec4<f32>, FACTOR_QUADS>;
 
-alias Input = array<array<vec4<u32>, PIECES>, INPUT_LOADS>;
+alias Input = array<vec4<u32>, INPUT_LOADS>;
+// Sums of int8, as i32.
+alias Integers = coop_mat8x8<f16, C>;
+
+// Two more that stand for instructions, as in elements.wgsl.
+fn matrix_filled(bits: u32) -> Integers { return Integers(); }
+fn matrix_from_bits(integers: Integers) -> Accumulator { return Accumulator(); }
 
 // Two operands share their matrices, so each is treated as the more demanding of them.
 fn parts(segment: u32) -> u32 {
@@ -35,34 +42,36 @@ fn last_operand(segment: u32) -> u32 {
 }
 
 fn fetch_input(first_unit: u32) -> Input {
-    var units: Input;
+    var pieces: Input;
     for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
-        let item: u32 = i * THREADS + thread;
-        let at: u32 = (input_row(item / DEPTH) * UNITS + first_unit + item % DEPTH) * PIECES;
-        units[i] = array(input[at], input[at + 1u], input[at + 2u]);
+        let item: u32 = min(i * THREADS + thread, TILE_M * ROW_PIECES - 1u);
+        pieces[i] = input[(input_row(item / ROW_PIECES) * UNITS + first_unit) * PIECES + item % ROW_PIECES];
     }
-    return units;
+    return pieces;
 }
 
-fn store_input(stage: u32, units: Input) {
+fn store_input(pieces: Input) {
     for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
         let item: u32 = i * THREADS + thread;
-        if item >= TILE_M * DEPTH { continue; }
-        let at: u32 = stage * STAGE_EIGHTS + item / DEPTH * INPUT_STRIDE + item % DEPTH * 4u;
-        store_codes(at, units[i][0]);
-        store_codes(at + 2u, units[i][1]);
-        store_factors(item / DEPTH, stage * DEPTH + item % DEPTH, bitcast<vec4<f32>>(units[i][2]));
+        if item >= TILE_M * ROW_PIECES { continue; }
+        let row: u32 = item / ROW_PIECES;
+        let unit: u32 = item % ROW_PIECES / PIECES;
+        if item % PIECES < 2u {
+            store_codes(row * INPUT_STRIDE + 4u * unit + item % PIECES * 2u, pieces[i]);
+        } else {
+            store_factors(row, unit, bitcast<vec4<f32>>(pieces[i]));
+        }
     }
 }
 
-fn store_weights(segment: u32, stage: u32, weight_row: u32, unit: u32, words: Words) {
+fn store_weights(segment: u32, weight_row: u32, unit: u32, words: Words) {
     let codes: Codes = decode_weight_row(segment, weight_row, words);
-    let at: u32 = stage * STAGE_EIGHTS + WEIGHTS + place_of(segment, weight_row) * WEIGHT_STRIDE + unit * WEIGHT_UNIT;
+    let at: u32 = WEIGHTS + place_of(segment, weight_row) * WEIGHT_STRIDE + unit * WEIGHT_UNIT;
     let gap: bool = WEIGHT_UNIT > 4u && parts(segment) == 2u;
     store_codes(at, codes.low);
     store_codes(at + 2u, select(codes.high, vec4(0u), gap));
     if gap { store_codes(at + 4u, codes.high); }
-    store_factors(TILE_M + place_of(segment, weight_row), stage * DEPTH + unit, vec4(codes.factors.xy, -codes.factors.zw));
+    store_factors(TILE_M + place_of(segment, weight_row), unit, vec4(codes.factors.xy, -codes.factors.zw));
 }
 
 fn store_codes(at: u32, codes: vec4<u32>) {
@@ -78,44 +87,43 @@ fn store_factors(place: u32, unit: u32, four: vec4<f32>) {
     for (var which: u32 = 0u; which < 4u; which++) { factors[factors_at(place, unit, which)][place % 4u] = four[which]; }
 }
 
-fn multiply(segment: u32, stage: u32) {
+fn multiply(segment: u32) {
     for (var unit: u32 = 0u; unit < DEPTH; unit++) {
         for (var part: u32 = 0u; part < 2u; part++) {
-            if part < parts(segment) { multiply_part(segment, stage, unit, part); }
+            if part < parts(segment) { multiply_part(segment, unit, part); }
         }
     }
 }
 
 // A matrix that spans the unit finds zeros among the weights in place of the other part.
-fn multiply_part(segment: u32, stage: u32, unit: u32, part: u32) {
+fn multiply_part(segment: u32, unit: u32, part: u32) {
     let minimums: bool = has_minimum(2u * segment) || has_minimum(last_operand(segment));
     let steps: u32 = max(STEPS / parts(segment), 1u);
-    let own: u32 = stage * DEPTH + unit;
     var x: array<MatrixA, ROW_MATRICES * STEPS>;
     var w: array<MatrixB, STEPS>;
     var x_scales: array<Accumulator, ROW_MATRICES>;
     var x_sums: array<Accumulator, ROW_MATRICES>;
     for (var i: u32 = 0u; i < ROW_MATRICES; i++) {
-        let at: u32 = stage * STAGE_EIGHTS + (top() + i * M) * INPUT_STRIDE + 4u * unit + part * (STEPS / 2u) * K / 8u;
+        let at: u32 = (top() + i * M) * INPUT_STRIDE + 4u * unit + part * (STEPS / 2u) * K / 8u;
         for (var k: u32 = 0u; k < STEPS; k++) {
             if k < steps { x[i * STEPS + k] = coopLoadT<MatrixA>(&f16_tile[at + k * K / 8u], INPUT_STRIDE); }
         }
-        x_scales[i] = coopLoad<Accumulator>(&factors[factors_at(top() + i * M, own, 0u)], 0u);
+        x_scales[i] = coopLoad<Accumulator>(&factors[factors_at(top() + i * M, unit, 0u)], 0u);
         if minimums {
-            x_sums[i] = coopLoad<Accumulator>(&factors[factors_at(top() + i * M, own, select(1u + part, 3u, parts(segment) == 1u))], 0u);
+            x_sums[i] = coopLoad<Accumulator>(&factors[factors_at(top() + i * M, unit, select(1u + part, 3u, parts(segment) == 1u))], 0u);
         }
     }
 
     for (var j: u32 = 0u; j < FRAGMENTS_N * ACROSS; j++) {
-        let at: u32 = stage * STAGE_EIGHTS + WEIGHTS + (left() + j * N) * WEIGHT_STRIDE + WEIGHT_UNIT * unit + 2u * part;
+        let at: u32 = WEIGHTS + (left() + j * N) * WEIGHT_STRIDE + WEIGHT_UNIT * unit + 2u * part;
         for (var k: u32 = 0u; k < STEPS; k++) {
             if k < steps { w[k] = coopLoad<MatrixB>(&f16_tile[at + k * K / 8u], WEIGHT_STRIDE); }
         }
-        let scales: Accumulator = coopLoadT<Accumulator>(&factors[factors_at(TILE_M + left() + j * N, own, part)], 0u);
+        let scales: Accumulator = coopLoadT<Accumulator>(&factors[factors_at(TILE_M + left() + j * N, unit, part)], 0u);
         // A scale is an f16 times a few bits, so its product with the bias is exact.
         let biases: Accumulator = scales * -BIAS;
         var offsets: Accumulator;
-        if minimums { offsets = coopLoadT<Accumulator>(&factors[factors_at(TILE_M + left() + j * N, own, 2u + part)], 0u); }
+        if minimums { offsets = coopLoadT<Accumulator>(&factors[factors_at(TILE_M + left() + j * N, unit, 2u + part)], 0u); }
         for (var i: u32 = 0u; i < ROW_MATRICES; i++) {
             var biased: Integers = matrix_filled(BIAS_BITS);
             for (var k: u32 = 0u; k < STEPS; k++) {

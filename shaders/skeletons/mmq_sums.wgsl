@@ -52,31 +52,26 @@ fn fetch_weights(segment: u32, block: u32, first_unit: u32) -> Weights {
     return weights;
 }
 
-fn store_stage(segment: u32, stage: u32, activations: Input, weights: Weights) {
-    store_input(stage, activations);
-    for (var i: u32 = 0u; i < WEIGHT_LOADS; i++) {
-        let item: u32 = i * THREADS + thread;
-        var words: Words = weights[i][0];
-        if FETCH_BOTH && is_second(segment, item % TILE_N) { words = weights[i][1]; }
-        if item < TILE_N * DEPTH { store_weights(segment, stage, item % TILE_N, item / TILE_N, words); }
-    }
-}
-
 // The next stage's weights and activations are on their way to registers while this one's are
-// multiplied. With two STAGES in shared memory, a subgroup stores them without waiting for the others.
+// multiplied.
 fn run(segment: u32, block: u32) {
     for (var n: u32 = 0u; n < SUMS; n++) { clear_sums(n); }
     var next_weights: Weights = fetch_weights(segment, block, 0u);
     var next_input: Input = fetch_input(0u);
     for (var first: u32 = 0u; first != UNITS; first += DEPTH) {
-        let stage: u32 = first / DEPTH % STAGES;
-        store_stage(segment, stage, next_input, next_weights);
+        store_input(next_input);
+        for (var i: u32 = 0u; i < WEIGHT_LOADS; i++) {
+            let item: u32 = i * THREADS + thread;
+            var words: Words = next_weights[i][0];
+            if FETCH_BOTH && is_second(segment, item % TILE_N) { words = next_weights[i][1]; }
+            if item < TILE_N * DEPTH { store_weights(segment, item % TILE_N, item / TILE_N, words); }
+        }
         workgroupBarrier();
         let next: u32 = min(first + DEPTH, UNITS - DEPTH);
         next_weights = fetch_weights(segment, block, next);
         next_input = fetch_input(next);
-        multiply(segment, stage);
-        if STAGES == 1u { workgroupBarrier(); }
+        multiply(segment);
+        workgroupBarrier();
     }
 
     for (var n: u32 = 0u; n < SUMS; n++) {

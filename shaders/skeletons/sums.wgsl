@@ -21,14 +21,6 @@ fn clear_sums(n: u32) {
     for (var i: u32 = 0u; i < DOWN * ACROSS; i++) { sums[n * DOWN * ACROSS + i] = Accumulator(); }
 }
 
-fn load_sums(n: u32, at: u32, stride: u32) {
-    for (var i: u32 = 0u; i < DOWN; i++) {
-        for (var j: u32 = 0u; j < ACROSS; j++) {
-            sums[sum_at(n, i, j)] = coopLoadT<Accumulator>(&staging[at + i * M * stride + j * N / 4u], stride);
-        }
-    }
-}
-
 fn store_sums(n: u32, at: u32, stride: u32) {
     for (var i: u32 = 0u; i < DOWN; i++) {
         for (var j: u32 = 0u; j < ACROSS; j++) {

@@ -301,7 +301,12 @@ pub(crate) fn constant(module: &mut Module, value: u32) -> Word {
 }
 
 /// Adds a type or a constant.
-pub(crate) fn global(module: &mut Module, op: Op, ty: Option<Word>, operands: Vec<Operand>) -> Word {
+pub(crate) fn global(
+    module: &mut Module,
+    op: Op,
+    ty: Option<Word>,
+    operands: Vec<Operand>,
+) -> Word {
     let id = fresh_id(module);
     module.types_global_values.push(Instruction::new(op, ty, Some(id), operands));
     id

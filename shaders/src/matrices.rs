@@ -31,7 +31,8 @@ pub(crate) fn realize(module: &mut Module, types: MatrixTypes) {
             | Signs::MATRIX_B_SIGNED_COMPONENTS_KHR
             | Signs::MATRIX_C_SIGNED_COMPONENTS_KHR
             | Signs::MATRIX_RESULT_SIGNED_COMPONENTS_KHR;
-        let multiplications = code(module).filter(|i| i.class.opcode == Op::CooperativeMatrixMulAddKHR);
+        let multiplications =
+            code(module).filter(|i| i.class.opcode == Op::CooperativeMatrixMulAddKHR);
         multiplications.for_each(|instruction| instruction.operands.push(signs.into()));
     }
 }
@@ -87,7 +88,12 @@ fn expand_calls(module: &mut Module) {
 }
 
 /// The instructions for a call, whose first argument has the type `first_type`.
-fn expansion(module: &mut Module, call: &Instruction, name: &str, first_type: Word) -> Vec<Instruction> {
+fn expansion(
+    module: &mut Module,
+    call: &Instruction,
+    name: &str,
+    first_type: Word,
+) -> Vec<Instruction> {
     let (arguments, id) = (&call.operands[1..], fresh_id(module));
     let result = |op: Op, operand: Operand| {
         Instruction::new(op, call.result_type, call.result_id, vec![operand])
@@ -107,7 +113,8 @@ fn expansion(module: &mut Module, call: &Instruction, name: &str, first_type: Wo
         "length" => vec![result(Op::CooperativeMatrixLengthKHR, Operand::IdRef(first_type))],
         "from_bits" => vec![result(Op::Bitcast, arguments[0].clone())],
         "filled" => {
-            let signed = global(module, Op::TypeInt, None, [32, 1].map(Operand::LiteralBit32).into());
+            let signed =
+                global(module, Op::TypeInt, None, [32, 1].map(Operand::LiteralBit32).into());
             let integer = Instruction::new(Op::Bitcast, Some(signed), Some(id), arguments.into());
             vec![integer, result(Op::CompositeConstruct, Operand::IdRef(id))]
         }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Floats, LANES, Simd, U16s, Words};
+use super::{Floats, LANES, Simd, U16s, Words, avx512, dot_deinterleaved};
 
 const CACHE_LINE: usize = 64;
 
@@ -29,9 +29,11 @@ impl Avx2 {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        let evex = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl");
+        let evex = is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512bw");
         let vex = is_x86_feature_detected!("avxvnni");
-        let vnni = vex.then_some(Vnni::Avx).or(evex.then_some(Vnni::Avx512));
+        let vnni = evex.then_some(Vnni::Avx512).or(vex.then_some(Vnni::Avx));
         present.then_some(Self { vnni })
     }
 }
@@ -157,6 +159,17 @@ impl Simd for Avx2 {
             cast(_mm256_cvtepi32_ps(sums))
         }
     }
+
+    #[inline(always)]
+    fn dot_records(self, records: &[Words; 4], x: &[u32; LANES]) -> Floats {
+        match self.vnni {
+            // SAFETY: `self` exists, and knows about AVX-512.
+            Some(Vnni::Avx512) => unsafe {
+                cast(_mm256_cvtepi32_ps(avx512::dot_records(records, x)))
+            },
+            _ => dot_deinterleaved(self, records, x),
+        }
+    }
 }
 
 /// The instructions take one unsigned operand, so a code's sign moves over to `x`.
@@ -243,6 +256,8 @@ mod tests {
             let x: [u32; 8] = lanes(|n| noise(72 * seed + 64 + n) | 0x0101_0101);
             for simd in [found, Avx2 { vnni: None }] {
                 assert_eq!(simd.dot(&codes, &x, bits), Portable.dot(&codes, &x, bits));
+                let records = &codes.as_chunks().0[0];
+                assert_eq!(simd.dot_records(records, &x), Portable.dot_records(records, &x));
             }
         }
     }

@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 pub mod math;
 
 use bytemuck::cast;
@@ -138,6 +140,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
         }
         lanes(|i| sums[i] as f32)
     }
+
+    /// The same for a unit of four-bit codes as a GPU keeps them: a record of four words for each lane.
+    #[inline(always)]
+    fn dot_records(self, records: &[Words; 4], x: &[u32; LANES]) -> Floats {
+        dot_deinterleaved(self, records, x)
+    }
+}
+
+#[inline(always)]
+fn dot_deinterleaved(simd: impl Simd, records: &[Words; 4], x: &[u32; LANES]) -> Floats {
+    let words = simd.deinterleave(*records);
+    let codes: [Words; LANES] = lanes(
+        #[inline(always)]
+        |j| simd.insert([0; LANES], words[j % 4], j / 4 * 4, 0, 0x0f0f_0f0f),
+    );
+    simd.dot(&codes, x, 4)
 }
 
 /// Whatever the compiler's target guarantees.

@@ -54,7 +54,7 @@ impl Weights {
         self.dot_tile::<false>(
             simd,
             scratch,
-            (tile, tile.as_ptr().wrapping_add(LOOKAHEAD)),
+            (tile, &[], tile.as_ptr().wrapping_add(LOOKAHEAD)),
             x,
             sums,
         );
@@ -138,23 +138,27 @@ impl Weights<()> {
         x: &[Unit],
         sums: &mut [Floats],
     ) {
+        // Plain four-bit codes are the first stream, and are multiplied where they lie.
+        let is_plain = (self.planes(), self.table, self.groups) == (&[4], None, 1);
+        let in_place = cast_slice(&records[..if is_plain { self.width() * LANES / 2 } else { 0 }]);
         let tile = staging.take(records.len());
         simd.enter(
             #[inline(always)]
-            || self.layout.interleave(simd, records, tile),
+            || self.layout.interleave(simd, records, tile, usize::from(is_plain)),
         );
-        self.dot_tile::<true>(simd, scratch, (tile, records.as_ptr_range().end), x, sums);
+        let tile = (&*tile, in_place, records.as_ptr_range().end);
+        self.dot_tile::<true>(simd, scratch, tile, x, sums);
     }
 }
 
 impl<Tiles> Weights<Tiles> {
-    /// Takes a tile, and as much memory to prefetch. `AS_GPU`, it rounds as a GPU's matvec does, and
-    /// the units go to the sets of `sums` in turn.
+    /// Takes a tile, any records that stand for its codes, and as much memory to prefetch. `AS_GPU`, it
+    /// rounds as a GPU's matvec does, and the units go to the sets of `sums` in turn.
     fn dot_tile<const AS_GPU: bool>(
         &self,
         simd: impl Simd,
         scratch: &mut Scratch,
-        (tile, ahead): (&[u8], *const u8),
+        (tile, records, ahead): (&[u8], &[Words], *const u8),
         x: &[Unit],
         sums: &mut [Floats],
     ) {
@@ -167,7 +171,10 @@ impl<Tiles> Weights<Tiles> {
             let fields = self.evaluate(simd, scratch, tile, units.clone());
             let last = self.groups - 1;
             let chunk = Chunk {
-                codes: self.codes(tile, units.clone(), &fields, &mut computed),
+                codes: match records {
+                    [] => self.codes(tile, units.clone(), &fields, &mut computed),
+                    _ => &records[4 * units.start..4 * units.end],
+                },
                 scales: [fields.output(0), fields.output(last)],
                 mins: self
                     .has_mins
@@ -179,14 +186,25 @@ impl<Tiles> Weights<Tiles> {
             };
             macro_rules! add {
                 ($planes:expr, $table:expr, $groups:expr) => {
+                    add!($planes, $table, $groups, false)
+                };
+                ($planes:expr, $table:expr, $groups:expr, $are_records:expr) => {
                     simd.enter(
                         #[inline(always)]
-                        || chunk.add::<AS_GPU>(simd, sums, ($planes, $table), $groups),
+                        || {
+                            chunk.add::<AS_GPU>(
+                                simd,
+                                sums,
+                                ($planes, $table),
+                                ($groups, $are_records),
+                            )
+                        },
                     )
                 };
             }
             // Common widths get a copy of the kernel in which they are constants.
             match (self.planes(), self.table, self.groups) {
+                _ if AS_GPU && !records.is_empty() => add!(&[4], None, 1, true),
                 ([8], None, 1) => add!(&[8], None, 1),
                 ([8], None, 2) => add!(&[8], None, 2),
                 ([4, 2], None, 2) => add!(&[4, 2], None, 2),
@@ -300,17 +318,17 @@ impl Chunk<'_> {
         simd: impl Simd,
         sums: &mut [Floats],
         coding: Coding,
-        groups: usize,
+        form: (usize, bool),
     ) {
         match (self.rows, sums) {
-            (1, sums) if AS_GPU => self.add_units::<true>(simd, sums, 1, coding, groups),
+            (1, sums) if AS_GPU => self.add_units::<true>(simd, sums, 1, coding, form),
             (_, [sum]) => {
                 // A lone sum stays in a register.
                 let mut local = [*sum];
-                self.add_units::<AS_GPU>(simd, &mut local, 1, coding, groups);
+                self.add_units::<AS_GPU>(simd, &mut local, 1, coding, form);
                 *sum = local[0];
             }
-            (rows, sums) => self.add_units::<AS_GPU>(simd, sums, rows, coding, groups),
+            (rows, sums) => self.add_units::<AS_GPU>(simd, sums, rows, coding, form),
         }
     }
 
@@ -321,7 +339,7 @@ impl Chunk<'_> {
         sums: &mut [Floats],
         rows: usize,
         coding: Coding,
-        groups: usize,
+        (groups, are_records): (usize, bool),
     ) {
         let (bits, size) = (coding.0.iter().sum::<usize>(), UNIT / 4 / groups);
         let wide = if coding.1.is_some() { 8 } else { bits };
@@ -334,8 +352,11 @@ impl Chunk<'_> {
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
             for (x, sum) in x.iter().zip(&mut sums[first..]) {
-                let (low, scale) =
-                    (simd.dot(&codes[..size], &x.codes[..size], wide), [x.scale; LANES]);
+                let low = match words.first_chunk().filter(|_| are_records) {
+                    Some(records) => simd.dot_records(records, &x.codes),
+                    None => simd.dot(&codes[..size], &x.codes[..size], wide),
+                };
+                let scale = [x.scale; LANES];
                 let (a, b) = if groups == 2 {
                     let high = simd.dot(&codes[size..], &x.codes[size..], wide);
                     match AS_GPU {

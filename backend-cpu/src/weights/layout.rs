@@ -77,14 +77,14 @@ impl Layout {
         self.packing.repack(tensor, 0..tensor.rows(), tiles);
         tiles.par_chunks_mut(self.packing.tile_bytes).for_each_init(Vec::new, |records, tile| {
             (*tile).clone_into(records);
-            self.interleave(Portable, records, tile);
+            self.interleave(Portable, records, tile, 0);
         });
     }
 
-    /// Cuts the records of one of [`Packing`]'s tiles into strands.
+    /// Cuts the records of one of [`Packing`]'s tiles into strands, but for so many streams that are `skipped`.
     #[inline(always)]
-    pub fn interleave(&self, simd: impl Simd, records: &[u8], tile: &mut [u8]) {
-        for strands in self.strands.chunk_by(|a, b| a.stream == b.stream) {
+    pub fn interleave(&self, simd: impl Simd, records: &[u8], tile: &mut [u8], skipped: usize) {
+        for strands in self.strands.chunk_by(|a, b| a.stream == b.stream).skip(skipped) {
             let Strand { stream, bytes, at, stride, .. } = strands[0];
             let len = self.packing.width / UNIT / stream.units * stream.bytes * LANES;
             let records = &records[stream.offset..][..len];

@@ -54,7 +54,7 @@ impl Weights {
     /// Turns one of [`Packing`]'s tiles into ours, in place.
     pub fn interleave(&self, simd: impl Simd, scratch: &mut Scratch, tile: usize) {
         let size = self.layout.packing.tile_bytes;
-        self.layout.interleave(simd, self.tile(tile), scratch.take(size));
+        self.layout.interleave(simd, self.tile(tile), scratch.take(size), 0);
         self.tiles.put::<u8>(tile * size, scratch.take(size));
     }
 

@@ -78,6 +78,13 @@ impl<'c> Body<'_, 'c> {
             Node::Var(Var::Col) => ir.arith("ori", &[self.value(expr, 0), ir.int(lane)]),
             Node::Var(var) => unreachable!("{var} has no value here"),
             Node::Load(buffer, index) => self.load(*buffer, index, lane),
+            Node::Apply(Prim::LookUp(table), codes)
+                if let Some((word, high)) = nibbles(&codes[0]) =>
+            {
+                let source = [self.value(word, lane), ir.int(high.into())];
+                ir.call("look_up_nibbles", &[&source[..], &table_words(ir, table)].concat(), &[I32])
+                    [0]
+            }
             Node::Apply(prim, operands) => {
                 let values: Vec<Value> = operands.iter().map(|x| self.value(x, lane)).collect();
                 apply(ir, *prim, operands[0].ty(), &values)
@@ -229,8 +236,7 @@ pub(super) fn apply<'c>(ir: &Builder<'c>, prim: Prim, ty: Type, values: &[Value<
         }
         Prim::Cast(Type::Bool) => ir.below(ir.int(0), x),
         Prim::LookUp(table) => {
-            let words = bytemuck::cast::<_, [u32; 4]>(*table).map(|word| ir.literal(word, I32));
-            ir.call("look_up", &[values, &words].concat(), &[I32])[0]
+            ir.call("look_up", &[values, &table_words(ir, table)].concat(), &[I32])[0]
         }
         Prim::Entry(codebook) => {
             let entries = ir.array(&format!("codebook_{codebook:?}"), codebook.entries);
@@ -247,3 +253,18 @@ pub(super) fn apply<'c>(ir: &Builder<'c>, prim: Prim, ty: Type, values: &[Value<
 const ORDERED_EQUAL: usize = 1;
 const ORDERED_LESS: usize = 4;
 const NOT_EQUAL: usize = 13;
+
+fn table_words<'c>(ir: &Builder<'c>, table: &[i8; 16]) -> [Value<'c>; 4] {
+    bytemuck::cast::<_, [u32; 4]>(*table).map(|word| ir.literal(word, I32))
+}
+
+/// The word whose bytes' nibbles some codes are, and whether they are the high ones.
+fn nibbles(codes: &Expr) -> Option<(&Expr, bool)> {
+    fn left(expr: &Expr, prim: Prim, right: u32) -> Option<&Expr> {
+        let Node::Apply(own, operands) = expr.node() else { return None };
+        (*own == prim && operands[1] == right.into()).then(|| &operands[0])
+    }
+    let bits = left(codes, Prim::And, 0x0f0f_0f0f)?;
+    let word = left(bits, Prim::Shr, 4);
+    Some(word.map_or((bits, false), |word| (word, true)))
+}

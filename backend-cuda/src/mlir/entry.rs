@@ -154,8 +154,10 @@ fn matmul_hooks<'b>(scope: Scope<'b, '_>, matmul: &'b Matmul, schedule: &Schedul
     };
     let matrices = Matrix::of_matmul(matmul);
     scope.weights(&matrices, wanted);
-    if schedule.skeleton == "multistage" {
-        scope.staged_weights(&matrices);
+    match schedule.skeleton {
+        "multistage" => scope.staged_weights(&matrices),
+        "wgmma" => scope.located_weights(&matrices),
+        _ => {}
     }
     matmul.routing.iter().for_each(|routing| scope.value_hook("expert_of", 1, &routing.expert));
     matmul.gathered_row.iter().for_each(|row| scope.value_hook("gathered_row", 2, row));

@@ -70,6 +70,16 @@ impl<'b, 'c> Scope<'b, 'c> {
         self.slots[matrix.buffer.0].packing.as_ref().expect("weights are packed")
     }
 
+    /// The hook with which `wgmma.cu` finds weights that need no decoding.
+    pub fn located_weights(self, matrices: &[Matrix]) {
+        let each = matrices.iter().map(|matrix| (matrix.number, matrix));
+        self.ir.cases("locate", (&[PTR, I32, I32, I32, PTR], 1), each, |values, matrix| {
+            let &[frame, _, col, unit, addresses] = values else { unreachable!() };
+            let records = self.records(matrix, [frame, unit, col]).into_iter();
+            self.ir.put(addresses, &Vec::from_iter(records.map(|record| record.address)));
+        });
+    }
+
     /// The hooks with which `multistage.cu` takes a unit through shared memory. There, each stream
     /// has a slot for every lane.
     pub fn staged_weights(self, matrices: &[Matrix]) {

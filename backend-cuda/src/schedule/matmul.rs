@@ -3,6 +3,7 @@
 //! A block computes a tile of M rows of activations by N rows of weights, and takes the inner
 //! dimension in stages of `depth` units. It always takes them in order, so no tile changes a bit.
 
+use whipcrack_core::formats::F16;
 use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Matmul;
@@ -13,15 +14,15 @@ use super::{Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARP
 /// The rows of weights that a warp loads together, one for each lane.
 const STRIP: usize = WARP;
 
-/// The stages of `wgmma`'s pipeline that shared memory holds.
-const INPUT_STAGES: usize = 4;
-const WEIGHT_STAGES: usize = 3;
-/// What a block of `wgmma` costs whatever its size, as the rows times strips that take as long.
-const BLOCK_OVERHEAD: usize = 192;
+/// What a block of `wgmma` costs whatever its height, and so does each of its strips, as the rows of a
+/// strip that take as long.
+const OVERHEAD_ROWS: usize = 64;
 /// The words of float weights that a producer thread has registers for.
 const FLOAT_WORDS: usize = 32;
+/// With no more units than this, a block spends as long on its start and its epilogue as on its sums.
+const SHORT_UNITS: usize = 64;
 
-/// A block of `wgmma`: consumer warpgroups that multiply, and producer warps that feed them.
+/// A block of `wgmma`: a consumer warpgroup for every two strips, and producer warps that feed them.
 #[derive(Clone, Copy)]
 struct WgmmaTile {
     m: usize,
@@ -29,33 +30,44 @@ struct WgmmaTile {
     strips: usize,
     depth: usize,
     producer_warps: usize,
+    /// The blocks that share a multiprocessor, so that one's epilogue runs while another multiplies.
+    resident: usize,
 }
 
 impl WgmmaTile {
+    const fn new(m: usize, strips: usize, depth: usize, producer_warps: usize) -> Self {
+        let resident = if m <= 32 && strips * depth <= 8 { 2 } else { 1 };
+        Self { m, strips, depth, producer_warps, resident }
+    }
+
     /// The tiles that suit a batch of so many rows.
     fn candidates(rows: usize) -> Vec<Self> {
-        match rows {
+        let shapes: &[_] = match rows {
             ..=32 => {
                 let m = rows.next_multiple_of(MMA_M);
-                vec![
-                    Self { m, strips: 2, depth: 8, producer_warps: 16 },
-                    Self { m, strips: 4, depth: 2, producer_warps: 8 },
-                    Self { m, strips: 2, depth: 4, producer_warps: 8 },
-                    Self { m, strips: 2, depth: 2, producer_warps: 4 },
-                ]
+                &[(m, 2, 8, 16), (m, 4, 2, 8), (m, 2, 4, 8), (m, 2, 2, 4)]
             }
-            33..=64 => vec![
-                Self { m: 64, strips: 4, depth: 4, producer_warps: 8 },
-                Self { m: 64, strips: 2, depth: 4, producer_warps: 8 },
-                Self { m: 64, strips: 4, depth: 2, producer_warps: 8 },
-                Self { m: 64, strips: 2, depth: 8, producer_warps: 16 },
+            33..=64 => &[(64, 4, 4, 8), (64, 2, 4, 8), (64, 4, 2, 8), (64, 2, 8, 16)],
+            65..=128 => &[(128, 4, 4, 8), (128, 4, 2, 8), (64, 4, 4, 8), (64, 2, 4, 8)],
+            _ => &[
+                (256, 4, 2, 4),
+                (192, 4, 2, 4),
+                (128, 4, 4, 8),
+                (128, 4, 2, 8),
+                (64, 4, 4, 8),
+                (64, 2, 4, 8),
             ],
-            _ => vec![
-                Self { m: 128, strips: 4, depth: 4, producer_warps: 8 },
-                Self { m: 128, strips: 4, depth: 2, producer_warps: 8 },
-                Self { m: 64, strips: 4, depth: 4, producer_warps: 8 },
-                Self { m: 64, strips: 2, depth: 4, producer_warps: 8 },
-            ],
+        };
+        shapes.iter().map(|&(m, strips, depth, warps)| Self::new(m, strips, depth, warps)).collect()
+    }
+
+    /// The tile for weights that are f16 already.
+    fn without_producers(self, units: usize) -> Self {
+        match units {
+            ..=SHORT_UNITS => {
+                Self { m: self.m.min(128), depth: 2, producer_warps: 0, resident: 2, ..self }
+            }
+            _ => Self { producer_warps: 0, depth: self.depth.min(4), resident: 1, ..self },
         }
     }
 
@@ -64,16 +76,32 @@ impl WgmmaTile {
     }
 
     fn warps(self) -> usize {
-        self.m.div_ceil(WARPGROUP_M) * WARPGROUP_WARPS + self.producer_warps
+        self.n() / WARPGROUP_M * WARPGROUP_WARPS + self.producer_warps
     }
 
-    /// The units of weights that a producer thread holds for each stage.
+    /// The warps that bring weights in.
+    fn loaders(self) -> usize {
+        if self.producer_warps == 0 { self.warps() } else { self.producer_warps }
+    }
+
+    /// The units of weights that each of their threads takes for a stage.
     fn loads_per_thread(self) -> usize {
-        (self.strips * self.depth).div_ceil(self.producer_warps)
+        (self.strips * self.depth).div_ceil(self.loaders())
     }
 
+    /// The stages that may still be multiplied when the next starts, and those of activations and of
+    /// weights in shared memory. Copies run two ahead, and decoding one.
+    fn stages(self) -> [usize; 3] {
+        let pending = usize::from(self.resident == 1 || self.producer_warps > 0);
+        [pending, pending + 3, pending + if self.producer_warps == 0 { 3 } else { 2 }]
+    }
+
+    /// The sums take the place of the stages, in rows that are padded by four.
     fn shared_bytes(self) -> usize {
-        (INPUT_STAGES * self.m + WEIGHT_STAGES * self.n()) * Element::F16.size_of(self.depth * UNIT)
+        let [_, inputs, weights] = self.stages();
+        let stages =
+            (inputs * self.m + weights * self.n()) * Element::F16.size_of(self.depth * UNIT);
+        stages.max(self.m * (self.n() + 4) * size_of::<f32>())
     }
 }
 
@@ -132,17 +160,25 @@ impl Job<'_> {
     }
 
     fn wgmma(&self, matmul: &Matmul) -> Vec<(Schedule, Grid)> {
-        // Float weights take several times the registers on their way to shared memory.
         let operands = matmul.segments.iter().flat_map(|segment| &segment.operands);
-        let formats = operands.map(|operand| self.plan[operand.weights].packing().format);
-        let floats = formats.filter(|format| format.quantized().is_none());
+        let formats = Vec::from_iter(operands.map(|it| self.plan[it.weights].packing().format));
+        // Float weights take several times the registers on their way to shared memory.
+        let floats = formats.iter().filter(|format| format.quantized().is_none());
         let float_words = floats.map(|format| format.size_of(UNIT) / size_of::<u32>()).max();
         let mut tiles = WgmmaTile::candidates(self.lowering.rows_per_matrix(matmul));
-        tiles.retain(|tile| tile.loads_per_thread() * float_words.unwrap_or(0) <= FLOAT_WORDS);
+        if formats.iter().all(|&format| format == &F16) {
+            let units = self.lowering.units(matmul);
+            tiles.iter_mut().for_each(|tile| *tile = tile.without_producers(units));
+            tiles.retain(|tile| {
+                tile.shared_bytes() + pair_bytes(matmul, tile.m) <= self.arch.shared_bytes
+            });
+        } else {
+            tiles.retain(|tile| tile.loads_per_thread() * float_words.unwrap_or(0) <= FLOAT_WORDS);
+        }
         // Schedules are numbered by estimated time. A wave of blocks lasts as long if it is not full.
         tiles.sort_by_key(|tile| {
             let waves = self.blocks(matmul, tile.m, tile.n()).div_ceil(self.arch.processors);
-            waves * (tile.m * tile.strips + BLOCK_OVERHEAD)
+            waves * ((tile.m + OVERHEAD_ROWS) * tile.strips + OVERHEAD_ROWS)
         });
         let tile = self.step.choose(&tiles);
 
@@ -152,16 +188,21 @@ impl Job<'_> {
             _ if tile.loads_per_thread() == 1 => (2, true),
             _ => (3, false),
         };
+        let [pending, input_stages, weight_stages] = tile.stages();
         let schedule = Schedule {
             uses_warpgroups: true,
+            min_resident_blocks: Some(tile.resident),
             shared_bytes: tile.shared_bytes(),
             constants: vec![
                 ("TILE_M", tile.m),
                 ("STRIPS", tile.strips),
-                ("LOADERS", tile.producer_warps),
+                ("DEPTH", tile.depth),
+                ("LOADERS", tile.loaders()),
                 ("PREFETCH_STAGES", prefetch_stages),
                 ("FETCH_TOGETHER", fetch_together.into()),
-                ("DEPTH", tile.depth),
+                ("PENDING", pending),
+                ("INPUT_STAGES", input_stages),
+                ("WEIGHT_STAGES", weight_stages),
             ],
             ..Schedule::new("wgmma", tile.warps() * WARP)
         };
@@ -188,6 +229,7 @@ impl Job<'_> {
             depth /= 2;
         }
         let schedule = Schedule {
+            min_resident_blocks: Some(1),
             shared_bytes: tile.shared_bytes(input, depth),
             constants: vec![
                 ("TILE_M", tile.m()),
@@ -212,7 +254,7 @@ impl Job<'_> {
         n: usize,
     ) -> Vec<(Schedule, Grid)> {
         schedule.segments = segment_blocks(matmul, n);
-        (schedule.min_resident_blocks, schedule.epilogue_run) = (Some(1), epilogue_run(matmul));
+        schedule.epilogue_run = epilogue_run(matmul);
         schedule.constants.push(("STAGES_BYTES", schedule.shared_bytes));
         schedule.constants.extend(self.lowering.tile_constants(matmul));
         schedule.constants.extend(routing_constants(matmul));

@@ -15,8 +15,8 @@ use whipcrack_core::plan::{
     Allocation, ArgMax, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
 };
 use whipcrack_lowering::{
-    BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair, cutoff_sizes, intern,
-    vector_width,
+    BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair,
+    cutoff_sizes, intern, vector_width,
 };
 
 use crate::arch::{Arch, MAX_THREADS, WARP};
@@ -186,7 +186,8 @@ impl Job<'_> {
             Kernel::Largest(largest) => self.largest(largest),
             Kernel::Cutoff(cutoff) => {
                 let (constants, shared_bytes) = cutoff_sizes(cutoff);
-                let (schedule, grid) = plain("cutoff", (constants, Grid::by_rows(1, 1)), shared_bytes);
+                let (schedule, grid) =
+                    plain("cutoff", (constants, Grid::by_rows(1, 1)), shared_bytes);
                 (Schedule { threads: MAX_THREADS, ..schedule }, grid)
             }
             Kernel::TopK(top) => top_k(top),
@@ -246,12 +247,14 @@ impl Job<'_> {
     }
 
     fn gather(&self, width: usize) -> (Schedule, Grid) {
+        // Blocks of one warp would take longer to start than to run.
+        let rows = self.lowering.capacity().min(8);
         let schedule = Schedule {
             epilogue_run: vector_width(EPILOGUE_RUN, [width]),
             constants: vec![("UNITS", width / UNIT)],
-            ..Schedule::new("gather", WARP)
+            ..Schedule::new("gather", rows * WARP)
         };
-        (schedule, Grid::by_rows((width / UNIT).div_ceil(WARP), 1))
+        (schedule, Grid::by_rows((width / UNIT).div_ceil(WARP), rows))
     }
 
     fn largest(&self, largest: &Largest) -> (Schedule, Grid) {

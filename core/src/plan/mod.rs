@@ -22,8 +22,8 @@ pub use handover::{Handover, HostPart};
 pub use order::{Fold, Grouping, SumOrder};
 pub use routing::{Fan, Routing, TopK};
 pub use step::{
-    ArgMax, Attention, Cutoff, DeltaRule, Gather, Kernel, Largest, Matmul, Operand, RowLoop, Segment, Step,
-    Store,
+    ArgMax, Attention, Cutoff, DeltaRule, Gather, Kernel, Largest, Matmul, Operand, RowLoop,
+    Segment, Step, Store,
 };
 pub use verify::Invalid;
 

@@ -434,7 +434,11 @@ impl Kernel {
         }
         self.epilogues_mut().into_iter().flatten().for_each(|s| s.buffer = name(s.buffer));
         let operands: Vec<&mut BufferId> = match self {
-            Self::Rows(_) | Self::ArgMax(_) | Self::Largest(_) | Self::Cutoff(_) | Self::TopK(_) => Vec::new(),
+            Self::Rows(_)
+            | Self::ArgMax(_)
+            | Self::Largest(_)
+            | Self::Cutoff(_)
+            | Self::TopK(_) => Vec::new(),
             Self::Matmul(p) => {
                 let weights =
                     p.segments.iter_mut().flat_map(|s| &mut s.operands).map(|o| &mut o.weights);

@@ -202,9 +202,7 @@ impl Decoder<'_> {
             (x.channels as f32).sqrt().recip(),
         );
         let y = Features { slot: Features::slot_beside(&[x]), ..x };
-        y.state(g).assign(
-            x.state(g) + linear("proj_out", mixed.reshape_rows(&[x.channels]))?,
-        );
+        y.state(g).assign(x.state(g) + linear("proj_out", mixed.reshape_rows(&[x.channels]))?);
         self.passes.push(Pass { graph: g.finish(None)?, pixels: 1 });
         Ok(y)
     }
@@ -222,7 +220,8 @@ impl Decoder<'_> {
         let (g, size) = (&Builder::default(), x.channels / GROUPS);
         // A group's values lie far apart. So a few lines are added first, in the order of memory, and
         // each such sum is reduced apart, so that a group is not left to one workgroup.
-        let (folded, len) = (FOLDED_LINES.min(1 << x.height.trailing_zeros()), x.width * x.channels);
+        let (folded, len) =
+            (FOLDED_LINES.min(1 << x.height.trailing_zeros()), x.width * x.channels);
         let shape = Shape::fixed(&[x.height / folded, folded * len]);
         let lines = g.state(FEATURES[x.slot], Element::F32, shape);
         let line = |n: usize| {
@@ -230,7 +229,9 @@ impl Decoder<'_> {
         };
         let mean_of = |terms: Vec<Value<'_>>| {
             let sum = terms.into_iter().reduce(|a, b| a + b).expect("there is a line");
-            let sum = g.state("folded", Element::F32, sum.shape()).assign(Value { builder: g, id: sum.id });
+            let sum = g
+                .state("folded", Element::F32, sum.shape())
+                .assign(Value { builder: g, id: sum.id });
             let by_group = sum.permute(&[0, 2, 1, 3]);
             let sums = by_group.reshape_rows(&[GROUPS, x.width * size]).reduce(Reduction::Sum);
             sums.permute(&[2, 1, 0]).reduce(Reduction::Sum) / (x.height * x.width * size) as f32

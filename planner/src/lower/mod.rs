@@ -11,8 +11,8 @@ use whipcrack_core::graph::{
 };
 use whipcrack_core::packing::{Packing, UNIT};
 use whipcrack_core::plan::{
-    Allocation, ArgMax, Attention, Buffer, Cutoff, DeltaRule, Gather, Home, Kernel, Largest, RowLoop, Step,
-    Store, TopK,
+    Allocation, ArgMax, Attention, Buffer, Cutoff, DeltaRule, Gather, Home, Kernel, Largest,
+    RowLoop, Step, Store, TopK,
 };
 use whipcrack_core::tensor::Tensor;
 

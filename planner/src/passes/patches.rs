@@ -20,9 +20,11 @@ pub(super) fn gather(fusion: &Fusion, at: usize) -> Vec<Patch> {
         let store = only_store(fusion, producer).filter(|store| store.is_here())?;
         let Node::Load(source, [row, col]) = store.value.node() else { return None };
         let width = fusion.plan[*source].width;
-        let are_f16 = [*source, matmul.input].map(|id| fusion.plan[id].element) == [Element::F16; 2];
+        let are_f16 =
+            [*source, matmul.input].map(|id| fusion.plan[id].element) == [Element::F16; 2];
         let is_whole = *col == Var::Col % width && follows(row, &(Var::Col / width));
-        let gathering = Matmul { input: *source, gathered_row: Some(row.clone()), ..matmul.clone() };
+        let gathering =
+            Matmul { input: *source, gathered_row: Some(row.clone()), ..matmul.clone() };
         (are_f16 && is_whole && width.is_multiple_of(UNIT))
             .then(|| Patch { absorbed: vec![producer], kernel: Kernel::Matmul(gathering) })
     };

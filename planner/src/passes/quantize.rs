@@ -104,7 +104,8 @@ fn copy_for_last_matmul(plan: &mut Plan, capabilities: &Capabilities, at: usize)
 
 /// Whether a step is a matmul of a lone row, which could run the loop that computes its input.
 fn has_room(plan: &Plan, capabilities: &Capabilities, step: &Step, rows: &RowLoop) -> bool {
-    let Kernel::Matmul(Matmul { input, prologue: None, routing, segments, .. }) = &step.kernel else {
+    let Kernel::Matmul(Matmul { input, prologue: None, routing, segments, .. }) = &step.kernel
+    else {
         return false;
     };
     let columns: usize = segments.iter().map(|segment| segment.width).sum();

@@ -66,7 +66,8 @@ pub(super) fn embedding(model: &Model, layout: &Layout, packing: Packing) -> Res
 
     let spans = g.state(Packing::SPANS, Element::U32, Shape::new(Dim::OUTPUTS, &[2]));
     let [first, len] = [0, 1].map(|word| move || spans.slice(1, word..word + 1));
-    let row = |n: usize| rows.gather((first() + (len() - 1_u32).zip(Prim::Min, n)).reshape_rows(&[]));
+    let row =
+        |n: usize| rows.gather((first() + (len() - 1_u32).zip(Prim::Min, n)).reshape_rows(&[]));
     let term = |n: usize| len().zip(Prim::Less, n + 1).select(0.0, row(n));
     let sums = (1..packing.pooled_rows()).fold(row(0), |sum, n| sum + term(n));
     adapted(model, g.finish(Some(g.state("pooled", Element::F32, sums.shape()).assign(sums)))?)

@@ -31,8 +31,9 @@ pub(super) fn velocity(
         let (patch, own) = (n / PATCH.pow(2), n % PATCH.pow(2));
         [patch / columns * PATCH + own / PATCH, patch % columns * PATCH + own % PATCH]
     }));
-    let channels_at =
-        |&[y, x]: &[usize; 2]| latents[y % height * width + x % width..].iter().step_by(height * width);
+    let channels_at = |&[y, x]: &[usize; 2]| {
+        latents[y % height * width + x % width..].iter().step_by(height * width)
+    };
     let input = Vec::from_iter(places.iter().flat_map(channels_at).copied());
     let of_patch =
         |n: usize| if n < patches { [caption_rows + 1, n / columns, n % columns] } else { [0; 3] };

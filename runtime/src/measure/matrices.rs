@@ -74,11 +74,13 @@ impl Matrices {
     /// the device as f32. Narrowing them, and laying the second out in tiles, is part of its time.
     pub fn tensors(&self, side: usize) -> Result<f64, Error> {
         let (g, counts) = (Builder::default(), Counts::all(1));
-        let [a, b, y] = ["a", "b", "y"].map(|it| g.state(it, Element::F32, Shape::fixed(&[side; 2])));
+        let [a, b, y] =
+            ["a", "b", "y"].map(|it| g.state(it, Element::F32, Shape::fixed(&[side; 2])));
         y.assign(encoders::matmul_f16(a, b).map_err(|rule| Error::Invalid(rule.into()))?);
         let plans = [self.planner.plan(g.finish(None)?, Role::Prompt, counts)?];
         let mut executor = self.backend.load(&plans, &|_| ())?;
-        let [a, b] = [1, 2].map(|seed| noise(&mut fastrand::Rng::with_seed(seed), side * side, 1.0));
+        let [a, b] =
+            [1, 2].map(|seed| noise(&mut fastrand::Rng::with_seed(seed), side * side, 1.0));
         executor.write("a", 0, cast_slice(&a))?;
         executor.write("b", 0, cast_slice(&b))?;
         executor.submit(0, counts)?;

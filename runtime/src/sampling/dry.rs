@@ -134,9 +134,14 @@ impl Sampling {
                 *most = excess.max(*most);
             }
         }
-        longest.retain(|&token, _| (token as usize) < vocabulary && !self.dry_breakers.is_whole(token));
+        longest.retain(|&token, _| {
+            (token as usize) < vocabulary && !self.dry_breakers.is_whole(token)
+        });
         let penalty = |excess: usize| self.dry_multiplier * self.dry_base.powf(excess as f32);
-        longest.into_iter().map(|(token, n)| (token as usize, penalty(n).min(MOST_PENALTY))).collect()
+        longest
+            .into_iter()
+            .map(|(token, n)| (token as usize, penalty(n).min(MOST_PENALTY)))
+            .collect()
     }
 }
 

@@ -262,7 +262,8 @@ impl<C> Batch<C> {
                 job.redraw(session.logits_of(row)?)?
             }
         };
-        let log_probabilities = match session.rating(row, &job.sampling)?.filter(|_| token == pick) {
+        let log_probabilities = match session.rating(row, &job.sampling)?.filter(|_| token == pick)
+        {
             None => job.log_probabilities(token, || session.logits_of(row))?,
             rated => rated,
         };

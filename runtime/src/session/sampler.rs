@@ -120,14 +120,23 @@ impl Session {
     }
 
     /// The log-probabilities of an output row's pick in the latest run, if the device has them.
-    pub(crate) fn rating(&mut self, row: usize, sampling: &Sampling) -> Result<Option<LogProbabilities>, Error> {
-        let (Ratings(rows, words), width) = (&mut self.ratings, ratings_width(self.blueprint.vocabulary));
+    pub(crate) fn rating(
+        &mut self,
+        row: usize,
+        sampling: &Sampling,
+    ) -> Result<Option<LogProbabilities>, Error> {
+        let (Ratings(rows, words), width) =
+            (&mut self.ratings, ratings_width(self.blueprint.vocabulary));
         let place = rows.iter().position(|&rated| rated == row);
         let Some((place, count)) = place.zip(sampling.log_probabilities) else { return Ok(None) };
         if words.is_empty() {
             words.resize(rows.len() * width, 0.0);
             self.executor.read(device::RATINGS, 0, cast_slice_mut(words))?;
         }
-        Ok(LogProbabilities::of_ratings(&words[place * width..][..width], count, sampling.post_sampling))
+        Ok(LogProbabilities::of_ratings(
+            &words[place * width..][..width],
+            count,
+            sampling.post_sampling,
+        ))
     }
 }

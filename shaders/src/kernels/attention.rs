@@ -133,11 +133,13 @@ impl Job<'_> {
             None => (SPILLING_SUBGROUPS, slices),
         };
 
-        let source = self.source_with(subgroups * lanes, lanes);
+        let mut source = self.source_with(subgroups * lanes, lanes);
+        source.pin([attention.keys, attention.values, attention.pages]);
         let mut source = with_cache(source, attention, heads, "vec4<u32>");
         source.fragments(matrices);
         source.constants(&[("SLICE", slice), ("KEPT", kept), ("KEYS", FLASH_KEYS)]);
         hooks::quad_epilogues(&mut source, &[&attention.stores], &[heads.width()]);
+        source.include(skeleton!("elements"));
         source.include(skeleton!("attention_flash"));
         let grid = Grid {
             items_per_row: heads.group,

@@ -87,8 +87,12 @@ impl Job<'_> {
 
     fn mmq_f16(&self, matmul: &Matmul, matrices: Matrices) -> Vec<Launch> {
         let unit = Element::F16.size_of(UNIT);
-        let footprint =
-            Footprint { input_unit: unit, weight_unit: unit, fragments: matrices.fragments };
+        let footprint = Footprint {
+            input_unit: unit,
+            weight_unit: unit,
+            fragments: matrices.fragments,
+            may_pair: true,
+        };
         self.on_matrices(matmul, matrices, footprint, "mmq-f16", |source, segments| {
             source.fragments(matrices);
             let row = matmul.gathered_row.clone().unwrap_or(0_u32.into());
@@ -108,6 +112,7 @@ impl Job<'_> {
             weight_unit: code_bytes + size_of::<[f32; 4]>(),
             // Scales take as many registers as the accumulators.
             fragments: matrices.fragments / 2,
+            may_pair: false,
         };
         self.on_matrices(matmul, matrices, footprint, "mmq-int8", |source, segments| {
             source.sums(matrices.side(), MatrixTypes { shape, is_int8: true });
@@ -140,7 +145,6 @@ impl Job<'_> {
             ("TILE_N", tile_n),
             ("SUBGROUPS_N", tile.subgroups_n),
             ("DEPTH", tile.depth),
-            ("STAGES", tile.stages),
         ]);
         // A unit of floats takes too many registers to be fetched in vain.
         let is_quantized = |format: &Format| format.quantized().is_some();

@@ -10,7 +10,9 @@ mod tiles;
 use whipcrack_core::graph::NO_PICK;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{ArgMax, Cutoff, Gather, Kernel, Largest, Plan, RowLoop, Step, TopK};
-use whipcrack_lowering::{BindingOffsets, Grid, Lowering, Matrix, Selection, THREADS, by_pair, cutoff_sizes};
+use whipcrack_lowering::{
+    BindingOffsets, Grid, Lowering, Matrix, Selection, THREADS, by_pair, cutoff_sizes,
+};
 
 use crate::source::{Source, skeleton};
 use crate::{Binding, Launch, Target, hooks, weights};

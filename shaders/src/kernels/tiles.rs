@@ -23,8 +23,6 @@ pub(super) struct Tile {
     pub subgroups_n: usize,
     /// The units of the inner dimension in one stage.
     pub depth: usize,
-    /// The stages that shared memory holds: one or two.
-    pub stages: usize,
     /// The workgroups for each processor that make it worthwhile.
     min_occupancy: f32,
     /// Whether two of them fill a processor, so that they run in waves of twice the processors.
@@ -35,14 +33,14 @@ pub(super) struct Tile {
 /// One that has a processor to itself needs more subgroups and deeper stages.
 #[rustfmt::skip]
 const TILES: [Tile; 8] = [
-    Tile { fragments_m: 8, fragments_n: 8, subgroups_m: 2, subgroups_n: 2, depth: 1, stages: 1, min_occupancy: 1.0, paired: true },
-    Tile { fragments_m: 8, fragments_n: 8, subgroups_m: 4, subgroups_n: 2, depth: 2, stages: 1, min_occupancy: 0.5, paired: false },
-    Tile { fragments_m: 8, fragments_n: 4, subgroups_m: 2, subgroups_n: 2, depth: 2, stages: 1, min_occupancy: 1.0, paired: false },
-    Tile { fragments_m: 4, fragments_n: 4, subgroups_m: 2, subgroups_n: 2, depth: 2, stages: 1, min_occupancy: 1.0, paired: false },
-    Tile { fragments_m: 4, fragments_n: 4, subgroups_m: 4, subgroups_n: 2, depth: 4, stages: 1, min_occupancy: 0.25, paired: false },
-    Tile { fragments_m: 1, fragments_n: 4, subgroups_m: 1, subgroups_n: 4, depth: 2, stages: 1, min_occupancy: 2.0, paired: false },
-    Tile { fragments_m: 1, fragments_n: 4, subgroups_m: 1, subgroups_n: 4, depth: 4, stages: 1, min_occupancy: 0.0, paired: false },
-    Tile { fragments_m: 1, fragments_n: 2, subgroups_m: 1, subgroups_n: 2, depth: 4, stages: 1, min_occupancy: 0.0, paired: false },
+    Tile { fragments_m: 8, fragments_n: 8, subgroups_m: 2, subgroups_n: 2, depth: 1, min_occupancy: 1.0, paired: true },
+    Tile { fragments_m: 8, fragments_n: 8, subgroups_m: 4, subgroups_n: 2, depth: 2, min_occupancy: 0.5, paired: false },
+    Tile { fragments_m: 8, fragments_n: 4, subgroups_m: 2, subgroups_n: 2, depth: 2, min_occupancy: 1.0, paired: false },
+    Tile { fragments_m: 4, fragments_n: 4, subgroups_m: 2, subgroups_n: 2, depth: 2, min_occupancy: 1.0, paired: false },
+    Tile { fragments_m: 4, fragments_n: 4, subgroups_m: 4, subgroups_n: 2, depth: 4, min_occupancy: 0.25, paired: false },
+    Tile { fragments_m: 1, fragments_n: 4, subgroups_m: 1, subgroups_n: 4, depth: 2, min_occupancy: 2.0, paired: false },
+    Tile { fragments_m: 1, fragments_n: 4, subgroups_m: 1, subgroups_n: 4, depth: 4, min_occupancy: 0.0, paired: false },
+    Tile { fragments_m: 1, fragments_n: 2, subgroups_m: 1, subgroups_n: 2, depth: 4, min_occupancy: 0.0, paired: false },
 ];
 
 impl Tile {
@@ -60,6 +58,8 @@ pub(super) struct Footprint {
     pub weight_unit: usize,
     /// The most accumulator fragments that a subgroup can keep.
     pub fragments: usize,
+    /// Whether two workgroups with the largest tile fit a processor's registers.
+    pub may_pair: bool,
 }
 
 impl Job<'_> {
@@ -74,7 +74,8 @@ impl Job<'_> {
         let weight_rows = weight_rows(matmul);
         // A paired tile has too few subgroups to hide the latency of looking levels up.
         let mut quantized = self.formats(matmul).filter_map(Format::quantized);
-        let may_pair = quantized.all(|format| matches!(format.levels, Levels::Even { .. }));
+        let may_pair = footprint.may_pair
+            && quantized.all(|format| matches!(format.levels, Levels::Even { .. }));
         let is_filled = |tile: &Tile| {
             tile.fragments_m == 1 || self.lowering.fills_tile(matmul, tile.fragments_m * side)
         };
@@ -115,15 +116,9 @@ impl Job<'_> {
         // Each subgroup passes a fragment of sums to its epilogue through a staging tile.
         let staging = tile.subgroups() * side * side * size_of::<f32>();
         let pairs = if matmul.routing.is_some() { m * size_of::<u32>() } else { 0 };
-        let room = self.target.shared_bytes.checked_sub(staging + pairs + LEVELS_BYTES)?;
-        let max_depth = |stages: usize| {
-            (room / stages).saturating_sub(ROW_PADDING * (m + n))
-                / (m * footprint.input_unit + n * footprint.weight_unit)
-        };
-        if max_depth(tile.stages) == 0 {
-            tile.stages = 1;
-        }
-        let max_depth = max_depth(tile.stages);
+        let others = staging + pairs + ROW_PADDING * (m + n) + LEVELS_BYTES;
+        let room = self.target.shared_bytes.checked_sub(others)?;
+        let max_depth = room / (m * footprint.input_unit + n * footprint.weight_unit);
         let threads = tile.subgroups() * self.target.subgroups.matrices;
         let units = self.lowering.units(matmul);
         (max_depth > 0 && threads <= self.target.threads)

@@ -9,8 +9,12 @@ mod noise;
 mod ratings;
 mod settings;
 
+use std::ops::RangeInclusive;
+
 use whipcrack_core::expr::{Prim, Type};
-use whipcrack_core::graph::{Builder, Dim, Element, MOST_LARGEST, Operand, Reduction, Shape, Value};
+use whipcrack_core::graph::{
+    Builder, Dim, Element, MOST_LARGEST, Operand, Reduction, Shape, Value,
+};
 
 pub(crate) use self::noise::noise;
 pub(crate) use self::ratings::{RATINGS, ratings_width};
@@ -26,7 +30,7 @@ pub(crate) const TALLIES: &str = "tallies";
 /// The state with DRY's penalty for each sequence and token.
 pub(crate) const REPEATS: &str = "repeats";
 /// The scores that one workgroup reduces.
-const PART: usize = 2048;
+const PART: RangeInclusive<usize> = 256..=2048;
 
 /// Its methods take values with a row for each output, and give one for each sampled row.
 pub struct Sampler<'g> {
@@ -53,7 +57,9 @@ impl<'g> Sampler<'g> {
             let shape = Shape::fixed(&[self.sequences, vocabulary]);
             self.g.state(name, Element::F32, shape).gather(settings.ids(Word::Sequence))
         };
-        let own = settings.column(Word::Output, tokens).zip(Prim::Equal, self.g.iota(Dim::Fixed(vocabulary)));
+        let own = settings
+            .column(Word::Output, tokens)
+            .zip(Prim::Equal, self.g.iota(Dim::Fixed(vocabulary)));
         let tally = table(TALLIES) + own.map(Prim::Cast(Type::F32));
         let (x, repetition) =
             (logits.gather(self.rows()) + table(BIASES), settings.float(Word::Repetition));
@@ -67,7 +73,9 @@ impl<'g> Sampler<'g> {
         let (settings, sorted) = (self.settings, scores.largest(MOST_LARGEST.min(scores.width())));
         filters::filter(scores, sorted, positions);
         let bound = |n: usize, otherwise: Value<'g>| {
-            settings.flag(Word::IsFiltered).select(filters::bounds(self.g).slice(1, n..n + 1), otherwise)
+            settings
+                .flag(Word::IsFiltered)
+                .select(filters::bounds(self.g).slice(1, n..n + 1), otherwise)
         };
         let floor = bound(0, filters::near_floor(settings, sorted));
         let is_above = bound(1, f32::MAX.value(self.g)).zip(Prim::Less, scores);
@@ -85,13 +93,16 @@ impl<'g> Sampler<'g> {
 
 /// Reduces rows as wide as a vocabulary, with several workgroups for each.
 fn reduce_wide(x: Value<'_>, reduction: Reduction) -> Value<'_> {
-    let (parts, neutral) = (x.width().div_ceil(PART), if reduction == Reduction::Max { f32::MIN } else { 0.0 });
-    if parts == 1 {
+    if x.width() <= *PART.end() {
         return x.reduce(reduction);
     }
-    let whole = match parts * PART - x.width() {
+    // Padding makes the loads slower, and most vocabularies need none.
+    let part = PART.rev().find(|&part| x.width().is_multiple_of(part)).unwrap_or(*PART.end());
+    let (parts, neutral) =
+        (x.width().div_ceil(part), if reduction == Reduction::Max { f32::MIN } else { 0.0 });
+    let whole = match parts * part - x.width() {
         0 => x,
         missing => x.concat(neutral.value(x.builder).expand(Shape::new(x.rows(), &[missing])), 1),
     };
-    whole.reshape_rows(&[parts, PART]).reduce(reduction).reshape_rows(&[parts]).reduce(reduction)
+    whole.reshape_rows(&[parts, part]).reduce(reduction).reshape_rows(&[parts]).reduce(reduction)
 }

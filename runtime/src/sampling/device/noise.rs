@@ -6,8 +6,13 @@ use whipcrack_core::graph::{Dim, Operand, Value};
 use crate::sampling::{BELOW_ONE, MIXING, STRIDES};
 
 /// A number between zero and one for each token, given a column of seeds and one of positions.
-pub(super) fn uniform<'g>(seeds: Value<'g>, positions: Value<'g>, tokens: impl Operand<'g>) -> Value<'g> {
-    let key = seeds * STRIDES[0] + positions * STRIDES[1] + tokens.value(seeds.builder) * STRIDES[2];
+pub(super) fn uniform<'g>(
+    seeds: Value<'g>,
+    positions: Value<'g>,
+    tokens: impl Operand<'g>,
+) -> Value<'g> {
+    let key =
+        seeds * STRIDES[0] + positions * STRIDES[1] + tokens.value(seeds.builder) * STRIDES[2];
     let bits = MIXING.into_iter().fold(key, |x, (shift, factor)| (x ^ (x >> shift)) * factor);
     ((bits.map(Prim::Cast(Type::F32)) + 0.5) * 0.5_f32.powi(32)).zip(Prim::Min, BELOW_ONE)
 }

@@ -27,8 +27,10 @@ pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
     let settings = Settings::of(g, Stage::Rate);
     let scores = || scores.gather(settings.ids(Word::Sampled));
     let bound = |n: usize| bounds(g).slice(1, n..n + 1).gather(settings.ids(Word::Sampled));
-    let is_out = scores().zip(Prim::Less, bound(0)).zip(Prim::Or, bound(1).zip(Prim::Less, scores()));
-    let tempered = ((scores() - bound(1)) * settings.float(Word::Coldness)).zip(Prim::Max, -RULED_OUT);
+    let is_out =
+        scores().zip(Prim::Less, bound(0)).zip(Prim::Or, bound(1).zip(Prim::Less, scores()));
+    let tempered =
+        ((scores() - bound(1)) * settings.float(Word::Coldness)).zip(Prim::Max, -RULED_OUT);
     let x = settings
         .flag(Word::PostSampling)
         .select(is_out.select(-RULED_OUT, tempered), logits.gather(settings.ids(Word::Output)));
@@ -41,7 +43,8 @@ pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
 
     // Each rank looks for the first token that has its value.
     let ranks = Dim::RATED.times(count);
-    let matches = x.gather(g.iota(ranks) / count).zip(Prim::Equal, sorted.reshape(Shape::new(ranks, &[1])));
+    let matches =
+        x.gather(g.iota(ranks) / count).zip(Prim::Equal, sorted.reshape(Shape::new(ranks, &[1])));
     let tokens = matches.cast(Type::F32).argmax().reshape(sorted.shape()).cast(Type::F32);
     let row = logarithms.concat(tokens, 1);
     g.state(RATINGS, Element::F32, row.shape()).assign(row);
@@ -54,6 +57,9 @@ impl LogProbabilities {
         let all = tokens.iter().map(|&token| token as u32).zip(logarithms.iter().copied());
         let is_possible = |(_, logarithm): &(u32, f32)| !post_sampling || logarithm.exp() > 0.0;
         let likeliest = Vec::from_iter(all.take(count).filter(is_possible));
-        likeliest.windows(2).all(|pair| pair[0].0 != pair[1].0).then_some(Self { chosen: row[0], likeliest })
+        likeliest
+            .windows(2)
+            .all(|pair| pair[0].0 != pair[1].0)
+            .then_some(Self { chosen: row[0], likeliest })
     }
 }

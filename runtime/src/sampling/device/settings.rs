@@ -73,7 +73,11 @@ pub(super) enum Word {
 const WORDS: usize = Word::XtcThreshold as usize + 1;
 
 /// What has the device sample a row, given its places among a batch's outputs and its sampled rows.
-pub fn settings([output, sampled]: [usize; 2], sequence: usize, sampling: &Sampling) -> [u32; WORDS] {
+pub fn settings(
+    [output, sampled]: [usize; 2],
+    sequence: usize,
+    sampling: &Sampling,
+) -> [u32; WORDS] {
     [
         output as u32,
         sampled as u32,
