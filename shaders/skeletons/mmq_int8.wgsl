@@ -18,13 +18,11 @@ const STEPS: u32 = UNIT / K;
 // 1.5 * 2^23. An integer added to its bits is added to its value, which spares a conversion.
 const BIAS: f32 = 12582912.0;
 const BIAS_BITS: u32 = 0x4b400000u;
-// Neighbouring threads take neighbouring pieces of a row of activations.
-const ROW_PIECES: u32 = DEPTH * PIECES;
-const INPUT_LOADS: u32 = (TILE_M * ROW_PIECES + THREADS - 1u) / THREADS;
+const INPUT_LOADS: u32 = (TILE_M * DEPTH + THREADS - 1u) / THREADS;
 
 var<workgroup> factors: array<vec4<f32>, FACTOR_QUADS>;
 
-alias Input = array<vec4<u32>, INPUT_LOADS>;
+alias Input = array<array<vec4<u32>, PIECES>, INPUT_LOADS>;
 // Sums of int8, as i32.
 alias Integers = coop_mat8x8<f16, C>;
 
@@ -42,25 +40,23 @@ fn last_operand(segment: u32) -> u32 {
 }
 
 fn fetch_input(first_unit: u32) -> Input {
-    var pieces: Input;
-    for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
-        let item: u32 = min(i * THREADS + thread, TILE_M * ROW_PIECES - 1u);
-        pieces[i] = input[(input_row(item / ROW_PIECES) * UNITS + first_unit) * PIECES + item % ROW_PIECES];
-    }
-    return pieces;
-}
-
-fn store_input(pieces: Input) {
+    var units: Input;
     for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
         let item: u32 = i * THREADS + thread;
-        if item >= TILE_M * ROW_PIECES { continue; }
-        let row: u32 = item / ROW_PIECES;
-        let unit: u32 = item % ROW_PIECES / PIECES;
-        if item % PIECES < 2u {
-            store_codes(row * INPUT_STRIDE + 4u * unit + item % PIECES * 2u, pieces[i]);
-        } else {
-            store_factors(row, unit, bitcast<vec4<f32>>(pieces[i]));
-        }
+        let at: u32 = (input_row(item / DEPTH) * UNITS + first_unit + item % DEPTH) * PIECES;
+        units[i] = array(input[at], input[at + 1u], input[at + 2u]);
+    }
+    return units;
+}
+
+fn store_input(units: Input) {
+    for (var i: u32 = 0u; i < INPUT_LOADS; i++) {
+        let item: u32 = i * THREADS + thread;
+        if item >= TILE_M * DEPTH { continue; }
+        let at: u32 = item / DEPTH * INPUT_STRIDE + item % DEPTH * 4u;
+        store_codes(at, units[i][0]);
+        store_codes(at + 2u, units[i][1]);
+        store_factors(item / DEPTH, item % DEPTH, bitcast<vec4<f32>>(units[i][2]));
     }
 }
 

@@ -8,6 +8,7 @@ const OWN_RANKS: u32 = (COUNT + THREADS - 1u) / THREADS;
 // The key of zero, of either sign. NaN is above all others, and TAKEN below.
 const ZERO: u32 = 0x80000000u;
 const TAKEN: u32 = 0u;
+const INFINITE: u32 = ZERO + 0x7f800000u;
 
 fn key_of(x: f32) -> u32 {
     let magnitude: u32 = bitcast<u32>(x) & 0x7fffffffu;
@@ -38,7 +39,8 @@ fn kernel() {
         for (var i: u32 = 0u; i < EACH; i++) { keys[i] = select(keys[i], TAKEN, i * THREADS + thread == pick); }
         for (var i: u32 = 0u; i < OWN_RANKS; i++) { picks[i] = select(picks[i], pick, i * THREADS + thread == rank); }
         highest = select(highest, value_of(key), rank == 0u);
-        sum += exp(value_of(key) - highest);
+        // Infinity less itself is NaN, which a driver may take for zero.
+        sum += select(exp(value_of(key) - highest), value_of(key + 1u), key == INFINITE);
     }
 
     for (var i: u32 = 0u; i < OWN_RANKS; i++) {

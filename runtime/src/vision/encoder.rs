@@ -8,6 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use whipcrack_core::backend::{Backend, Capabilities, Executor};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::packing::UNIT;
+use whipcrack_core::transfer::Span;
 use whipcrack_core::plan::{Memory, Plan};
 use whipcrack_models::vision::{Vision, state};
 use whipcrack_planner::{Placement, Planner};
@@ -116,7 +117,7 @@ impl Encoder {
         }
 
         let (executor, start) = (&mut self.executor, Instant::now());
-        executor.write(state::PIXELS, 0, cast_slice(&pixels))?;
+        executor.write_all(vec![Span { state: state::PIXELS, offset: 0, words: cast_slice(&pixels) }])?;
         state::PLACES
             .iter()
             .zip(&places)
@@ -125,7 +126,8 @@ impl Encoder {
         executor.submit(0, Counts::all(picture.len()))?;
         executor.wait()?;
         let mut rows = vec![0.0_f32; picture.len() * output_width];
-        executor.read(state::OUTPUT, 0, cast_slice_mut(&mut rows))?;
+        let words = cast_slice_mut(&mut rows);
+        executor.read_all(vec![Span { state: state::OUTPUT, offset: 0, words }])?;
         tracing::debug!("the vision encoder took {:.1?}", start.elapsed());
         self.runs += 1;
         if rows.iter().all(|x| x.is_finite()) { Ok(rows) } else { Err(Error::NotFinite) }
