@@ -31,7 +31,18 @@ pub(crate) struct Facts {
     pub float8: bool,
     /// Multiprocessors or compute units, if it tells.
     pub processors: Option<usize>,
+    /// The warps that one of NVIDIA's multiprocessors holds.
+    pub warps: Option<usize>,
     pub heaps: Vec<Heap>,
+}
+
+impl Facts {
+    /// Whether another driver serves this card better. RADV lists all that AMD's own drivers do.
+    pub fn gives_way_to(&self, other: &Self) -> bool {
+        use vk::DriverId as Id;
+        [Id::AMD_OPEN_SOURCE, Id::AMD_PROPRIETARY].contains(&self.driver_id)
+            && other.driver_id == Id::MESA_RADV
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -24,6 +24,7 @@ mod transfer;
 use std::sync::Arc;
 
 use ash::vk;
+use facts::Facts;
 use gpu::Gpu;
 pub use paths::SWITCHES;
 use probe::Adapter;
@@ -61,13 +62,24 @@ impl Options {
 pub fn devices() -> Vec<Device> {
     let adapters =
         Adapter::all().inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
-    let usable = |(index, adapter): (usize, Result<Adapter, Error>)| {
-        let device = adapter.and_then(|Adapter { facts, .. }| {
-            Ok(paths::describe(index, &facts, &paths::choose(&facts, &Options::default())?))
+    usable(adapters.into_iter().map(|adapter| Ok(adapter?.facts)))
+}
+
+/// Each card once, under its index among all.
+fn usable(all: impl Iterator<Item = Result<Facts, Error>>) -> Vec<Device> {
+    let described = |(index, facts): (usize, Result<Facts, Error>)| {
+        let device = facts.and_then(|facts| {
+            Ok((
+                paths::describe(index, &facts, &paths::choose(&facts, &Options::default())?),
+                facts,
+            ))
         });
         device.inspect_err(|why| tracing::warn!("Vulkan device {index}: {why}")).ok()
     };
-    adapters.into_iter().enumerate().filter_map(usable).collect()
+    let all = Vec::from_iter(all.enumerate().filter_map(described));
+    let is_best =
+        |(_, facts): &&(Device, Facts)| all.iter().all(|(_, other)| !facts.gives_way_to(other));
+    all.iter().filter(is_best).map(|(device, _)| device.clone()).collect()
 }
 
 /// The names of the classes of device that [`Vulkan::imagine`] knows.
@@ -206,5 +218,21 @@ impl<T> Checked<T> for Result<T, vk::Result> {
             vk::Result::ERROR_DEVICE_LOST => Error::Lost,
             _ => Error::Driver(format!("{status} ({status:?})")),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_radeon_with_two_drivers_is_listed_through_radv() {
+        let radv = (PROFILES.iter().find(|it| it.name == "rdna3").unwrap().facts)();
+        let amdvlk = Facts { driver_id: vk::DriverId::AMD_OPEN_SOURCE, ..radv.clone() };
+        let listed = |all: &[&Facts]| {
+            let devices = usable(all.iter().map(|&facts| Ok(facts.clone())));
+            Vec::from_iter(devices.iter().map(|device| device.index))
+        };
+        assert_eq!([listed(&[&amdvlk, &radv]), listed(&[&amdvlk])], [[1], [0]]);
     }
 }

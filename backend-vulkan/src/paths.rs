@@ -65,6 +65,7 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
         has_f16: facts.has_f16 && options.allow(F16_TYPE),
         f16_modes: facts.f16_modes,
         matrices: choose_matrices(facts, options, matrices),
+        matrix_attention: preferences.matrix_attention,
         matvec_sums: preferences.matvec_sums,
         unrolls: preferences.unrolls,
         subgroup_barriers: preferences.subgroup_barriers,
@@ -145,6 +146,15 @@ mod tests {
         assert_eq!(shapes("nvidia", &[F16_MATMUL]), Some(([16; 3], Some([16, 16, 32]))));
         assert_eq!(shapes("nvidia", &[SQUARE_MATRIX]), Some(([16, 8, 16], None)));
         assert_eq!(shapes("nvidia", &[F16_TYPE]), None);
+    }
+
+    #[test]
+    fn an_rtx_20_keeps_attention_off_its_matrices() {
+        let target = |warps| {
+            choose(&Facts { warps: Some(warps), ..facts("nvidia") }, &Options::default()).unwrap()
+        };
+        assert_eq!([32, 48].map(|warps| target(warps).matrix_attention), [false, true]);
+        assert!(target(32).matrices.is_some());
     }
 
     #[test]

@@ -128,6 +128,7 @@ impl Probe {
                 == vk::TRUE,
             float8: self.has(c"VK_EXT_shader_float8"),
             processors: self.processors().filter(|&count| count > 0).map(|count| count as usize),
+            warps: self.multiprocessors().map(|it| it.shader_warps_per_sm as usize),
             heaps: self.heaps(),
             name,
         };
@@ -200,9 +201,12 @@ impl Probe {
             .collect()
     }
 
+    fn multiprocessors(&self) -> Option<vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'static>> {
+        self.has(ash::nv::shader_sm_builtins::NAME).then(|| self.properties())
+    }
+
     fn processors(&self) -> Option<u32> {
-        if self.has(ash::nv::shader_sm_builtins::NAME) {
-            let properties: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV = self.properties();
+        if let Some(properties) = self.multiprocessors() {
             return Some(properties.shader_sm_count);
         }
         self.has(ash::amd::shader_core_properties2::NAME).then(|| {

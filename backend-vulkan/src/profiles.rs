@@ -35,6 +35,8 @@ pub(crate) struct Preferences {
     pub prefers_int8: bool,
     /// Whether it offers matrices that are slower than its integer dot product.
     pub slow_matrices: bool,
+    /// Whether its driver is trusted with flash attention on matrices.
+    pub matrix_attention: bool,
     /// The widest subgroup with which its driver's matrices work.
     pub matrix_lanes: usize,
     /// How many of a matvec's sums a thread has registers for.
@@ -51,6 +53,7 @@ const UNKNOWN: Preferences = Preferences {
     operands: 8,
     prefers_int8: false,
     slow_matrices: false,
+    matrix_attention: true,
     matrix_lanes: usize::MAX,
     matvec_sums: 16,
     unrolls: true,
@@ -192,7 +195,9 @@ impl Preferences {
         let preferences = class_of(facts).map_or(UNKNOWN, |profile| profile.preferences);
         // A generation's integrated parts are a fraction of its cards.
         let most = if facts.kind == Kind::Integrated { UNKNOWN.processors } else { usize::MAX };
-        Self { processors: preferences.processors.min(most), ..preferences }
+        // The RTX 20 alone has 32 warps, and other runtimes have met faults in its compiler.
+        let matrix_attention = preferences.matrix_attention && facts.warps != Some(32);
+        Self { processors: preferences.processors.min(most), matrix_attention, ..preferences }
     }
 }
 
@@ -236,6 +241,7 @@ fn card(name: &str, processors: Option<usize>, gib: usize) -> Facts {
         mixed_dot: false,
         float8: false,
         processors,
+        warps: None,
         heaps: heaps(&[(gib * GIB, &[LOCAL]), (16 * GIB, &[HOST]), (GIB / 4, &[LOCAL | HOST])]),
     }
 }

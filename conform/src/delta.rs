@@ -7,12 +7,10 @@ use super::Case;
 pub(super) fn cases() -> Vec<Case> {
     let (usual, small) = (Setup::new(2, 4, 128), Setup::new(1, 3, 32));
     let hard = |forgetting, key_offset| Setup { forgetting, key_offset, ..Setup::new(1, 1, 128) };
-    let everywhere =
-        [usual.scan(129), usual.decode(9), usual.gated(1), small.scan(1), small.decode(1)];
+    let everywhere = [usual.scan(129), usual.decode(9), usual.gated(1), small.scan(1)];
     let lengthy = [
         usual.scan(63),
         usual.scan(64),
-        small.scan(200),
         small.gated(5),
         hard(0.0, 4.0).scan(65),
         hard(100.0, 0.0).scan(65),

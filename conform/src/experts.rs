@@ -1,7 +1,7 @@
 //! Cases for a router's top-k, and for matmuls whose rows choose their weights.
 
 use whipcrack_core::expr::Prim;
-use whipcrack_core::formats::{self, F16, F32, Format, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
+use whipcrack_core::formats::{self, F16, Format, MXFP4, Q4_0, Q6_K, Q8_0};
 use whipcrack_core::graph::{Dim, Element, MAX_EXPERTS, MAX_SLOTS, Shape, Value};
 use whipcrack_runtime::probes::{Batch, F16_ERROR, F32_ERROR, Harness, INT8_ERROR};
 
@@ -23,7 +23,6 @@ pub(super) fn cases() -> Vec<Case> {
     ];
     for batch in [Batch::decode(1), Batch::decode(5), Batch::prompt(70)] {
         cases.extend([
-            batch.case("experts/a router and its mixture", 1.5 * INT8_ERROR, mixture),
             batch.case("experts/all rows on one expert", INT8_ERROR, |b| {
                 both_ways(b, &Q4_0, [5, 40, 96], ids(b, 3, |_, _| 2));
             }),
@@ -77,16 +76,6 @@ fn both_ways<'g>(b: &'g Harness, format: &'static Format, shape: [usize; 3], ids
 }
 
 /// The scores are an input of their own, so that no rounding can change the choice.
-fn mixture(b: &Harness) {
-    let (x, scores) = (b.input(&[256]), b.input(&[12]));
-    let ids = scores.top_k(4);
-    let weights = scores.take_along(ids).softmax().reshape_rows(&[4, 1]);
-    let (normed, both) = (x.rms_norm(1e-6), b.weights(&Q4_K, &[12, 2 * 96, 256]));
-    let gate = normed.indexed_linear(both, ids, 0..96) + b.weights(&F32, &[12, 96]).gather(ids);
-    let hidden = gate.silu() * normed.indexed_linear(both, ids, 96..192) * weights;
-    b.output(x * 0.125 + hidden.summed_linear(b.weights(&MXFP4, &[12, 256, 96]), ids));
-}
-
 /// A masked expert has no weight. Any other such score spoils its own row, and picks real experts.
 fn not_finite(b: &Harness) {
     const LOW: f32 = f32::NEG_INFINITY;

@@ -99,3 +99,16 @@ fn the_self_test_takes_the_next_path_and_remembers_why() {
     assert_eq!(chosen(&known).unwrap(), "plain");
     assert!(chosen(&[wrong]).unwrap_err().contains("fails its self-test (matmul/17 columns"));
 }
+
+#[test]
+fn a_self_test_that_crashed_is_not_run_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || {
+        let (crashing, plain) = (path("matrices", |_| panic!("a crash")), path("plain", |_| ()));
+        let backend =
+            devices::first_sound(crashing, [Ok(plain)].into_iter(), &Cache::at(folder.path()));
+        backend.unwrap().device().path.clone()
+    };
+    assert!(std::panic::catch_unwind(start).is_err());
+    assert_eq!([start(), start()], ["plain"; 2]);
+}

@@ -3,6 +3,7 @@
 //! An entry is a digest of its contents and then the contents, put in place by a rename. One that
 //! is missing or damaged is computed again, and a folder that cannot be written only costs time.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -52,6 +53,26 @@ impl Cache {
         if let Some(Err(error)) = self.path(key).map(|path| write(&path, contents)) {
             tracing::debug!("cannot write to the cache: {error}");
         }
+    }
+
+    /// Runs `work`, unless an earlier process died while it ran the work for `key`. A file marks the
+    /// work as begun, and its lock tells a process that is still at it from one that is gone.
+    pub fn unless_fatal<T>(&self, key: &[&[u8]], work: impl FnOnce() -> T) -> Option<T> {
+        let open = |path: PathBuf| {
+            fs::create_dir_all(path.parent()?).ok()?;
+            let file = File::options().create(true).write(true).truncate(false).open(path).ok()?;
+            file.try_lock().ok().map(|()| file)
+        };
+        let Some(mark) = self.path(key).and_then(|path| open(path.with_extension("begun"))) else {
+            return Some(work());
+        };
+        if mark.metadata().is_ok_and(|it| it.len() > 0) {
+            return None;
+        }
+        _ = mark.set_len(1);
+        let result = work();
+        _ = mark.set_len(0);
+        Some(result)
     }
 
     fn path(&self, key: &[&[u8]]) -> Option<PathBuf> {

@@ -22,6 +22,8 @@ pub struct Target {
     pub f16_modes: F16Modes,
     /// The cooperative matrices to use.
     pub matrices: Option<Matrices>,
+    /// Whether attention uses them too.
+    pub matrix_attention: bool,
     /// How many of a matvec's sums a thread has registers for, with the loads that feed them.
     pub matvec_sums: usize,
     /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software

@@ -14,6 +14,9 @@ use crate::text::Text;
 /// Texts are embedded and printed so many at a time.
 const BATCH: usize = 1024;
 
+/// An encoder's runs for many texts. They take little memory, and no other request waits for one.
+const LINES_CHUNK: usize = 8192;
+
 #[derive(clap::Args)]
 pub struct Embed {
     #[command(flatten)]
@@ -41,7 +44,11 @@ impl Embed {
             None => texts.into_iter().map(|text| tokenizer.encode_input(text)).collect(),
         };
         let pooling = self.query.as_ref().map(|_| Pooling::Rank).or(self.flags.pooling);
-        let mut embedder = embedding::start(&self.setup, &model, pooling)?;
+        let mut setup = self.setup.clone();
+        if self.lines && model.is_encoder() {
+            setup.ubatch_size.get_or_insert(LINES_CHUNK);
+        }
+        let mut embedder = embedding::start(&setup, &model, pooling)?;
         let (pooling, width) = (embedder.pooling(), embedder.width());
         ensure!(pooling != Pooling::Rank || self.query.is_some(), "a reranker needs a --query");
         embedder.check(&texts)?;

@@ -9,6 +9,9 @@ use whipcrack_core::cache::Cache;
 use super::{SELF_TEST, fallbacks, open, open_split};
 use crate::{Error, Options, probes};
 
+const FATAL: &str =
+    "an earlier start ended in it; delete the cache's folder self-test to try again";
+
 /// Opens the options' backend on the first of its kernel paths that passes.
 pub fn open_trusted(options: &Options) -> Result<Arc<dyn Backend>, Error> {
     if !options.split.is_empty() {
@@ -55,14 +58,16 @@ pub fn first_sound(
 fn fault(backend: &Arc<dyn Backend>, cache: &Cache) -> Option<String> {
     let Device { name, driver, path, .. } = backend.device();
     let key = [env!("CARGO_PKG_VERSION"), name, driver, path].map(str::as_bytes);
-    let wrong = cache.get_or_compute(&key, || {
+    let run = || {
         let failure =
             probes::essential().par_iter().find_map_first(|probe| match probe.passes(&**backend) {
                 Ok(passes) => (!passes).then(|| Ok(format!("{} is wrong", probe.name))),
                 Err(error) => Some(Err(error.to_string())),
             });
         failure.unwrap_or(Ok(String::new())).map(String::into_bytes)
-    });
+    };
+    let wrong = cache
+        .get_or_compute(&key, || cache.unless_fatal(&key, run).unwrap_or_else(|| Ok(FATAL.into())));
     let fault = wrong.map_or_else(|why| why, |text| String::from_utf8_lossy(&text).into_owned());
     Some(fault).filter(|fault| !fault.is_empty())
 }

@@ -12,7 +12,7 @@ pub use distance::{divergence, mean_divergence, relative_error};
 pub use harness::{Batch, Harness, Outputs};
 use whipcrack_backend_cpu::Reference;
 use whipcrack_core::backend::Backend;
-use whipcrack_core::formats::{Format, Q4_K, Q5_0, Q6_K};
+use whipcrack_core::formats::{F32, Format, MXFP4, Q4_K, Q5_0, Q6_K};
 
 use crate::{Error, Role};
 
@@ -70,7 +70,22 @@ pub fn essential() -> Vec<Probe> {
     });
     let attention = [Batch::decode(1), Batch::decode(3), Batch::prompt(37)]
         .map(|batch| AttentionSetup::new(3, 3, 80, 70, 1.0).probe(batch));
-    matmuls.into_iter().flatten().chain(attention).collect()
+    let experts = [Batch::decode(1), Batch::decode(5), Batch::prompt(70)].map(|batch| {
+        Probe::new("experts/a router and its mixture", batch, 1.5 * INT8_ERROR, mixture)
+    });
+    let delta = DeltaSetup::new(1, 3, 32);
+    let recurrent = [delta.decode(1), delta.scan(200)];
+    matmuls.into_iter().flatten().chain(attention).chain(experts).chain(recurrent).collect()
+}
+
+fn mixture(b: &Harness) {
+    let (x, scores) = (b.input(&[256]), b.input(&[12]));
+    let ids = scores.top_k(4);
+    let weights = scores.take_along(ids).softmax().reshape_rows(&[4, 1]);
+    let (normed, both) = (x.rms_norm(1e-6), b.weights(&Q4_K, &[12, 2 * 96, 256]));
+    let gate = normed.indexed_linear(both, ids, 0..96) + b.weights(&F32, &[12, 96]).gather(ids);
+    let hidden = gate.silu() * normed.indexed_linear(both, ids, 96..192) * weights;
+    b.output(x * 0.125 + hidden.summed_linear(b.weights(&MXFP4, &[12, 256, 96]), ids));
 }
 
 /// A matmul with fewer columns than any tile.

@@ -8,8 +8,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use whipcrack_core::backend::{Backend, Capabilities, Executor};
 use whipcrack_core::graph::Counts;
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::transfer::Span;
 use whipcrack_core::plan::{Memory, Plan};
+use whipcrack_core::transfer::Span;
 use whipcrack_models::vision::{Vision, state};
 use whipcrack_planner::{Placement, Planner};
 
@@ -117,7 +117,11 @@ impl Encoder {
         }
 
         let (executor, start) = (&mut self.executor, Instant::now());
-        executor.write_all(vec![Span { state: state::PIXELS, offset: 0, words: cast_slice(&pixels) }])?;
+        executor.write_all(vec![Span {
+            state: state::PIXELS,
+            offset: 0,
+            words: cast_slice(&pixels),
+        }])?;
         state::PLACES
             .iter()
             .zip(&places)

@@ -27,7 +27,8 @@ const F32_BYTES: usize = 4;
 impl Job<'_> {
     pub(super) fn attention(&self, attention: &Attention) -> Launch {
         let heads = self.lowering.heads(attention);
-        let launch = match (self.step.role, self.target.matrices) {
+        let matrices = self.target.matrices.filter(|_| self.target.matrix_attention);
+        let launch = match (self.step.role, matrices) {
             (Role::Decode, _) => self.splits(attention, heads),
             (Role::Prompt, Some(matrices)) => self.flash(attention, heads, matrices),
             (Role::Prompt, None) => self.tiles(attention, heads),
