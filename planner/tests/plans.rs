@@ -177,6 +177,17 @@ fn a_layer_decodes_in_five_steps_or_with_many_norms_six() {
     assert_eq!([Norms::Few, Norms::Many].map(|norms| steps(4, norms) - steps(3, norms)), [5, 6]);
 }
 
+/// A matmul of each pixel's eight neighbours.
+fn convolution() -> Graph {
+    let g = &Builder::default();
+    let pixels = g.state("pixels", Element::F16, Shape::fixed(&[100, WIDTH / 8]));
+    let places = g.state("places", Element::U32, Shape::new(Dim::TOKENS, &[8]));
+    let filters = g.constant(&Tensor::from_f32("filters", &[8, WIDTH], &[0.0; 8 * WIDTH]));
+    let y = pixels.gather(places).reshape_rows(&[WIDTH]).linear(filters);
+    g.state("y", Element::F32, y.shape()).assign(y);
+    g.finish(None).unwrap()
+}
+
 #[test]
 fn each_pass_changes_what_those_before_it_leave() {
     let names: Vec<String> = PASSES.iter().map(|pass| pass.name.into()).collect();
@@ -185,9 +196,12 @@ fn each_pass_changes_what_those_before_it_leave() {
         let plans =
             [(Role::Prompt, Norms::Few), (Role::Decode, Norms::Few), (Role::Decode, Norms::Many)]
                 .map(|(role, norms)| plan(capabilities(), role, 2, norms, &names[enabled..]));
-        let hybrid =
-            Planner::new(capabilities(), &names[enabled..]).plan(hybrid(), Role::Decode, ONE);
-        Vec::from_iter(plans.into_iter().chain([hybrid]).map(|plan| Some(plan.ok()?.to_string())))
+        let planner = Planner::new(capabilities(), &names[enabled..]);
+        let others = [
+            planner.plan(hybrid(), Role::Decode, ONE),
+            planner.plan(convolution(), Role::Prompt, CHUNK),
+        ];
+        Vec::from_iter(plans.into_iter().chain(others).map(|plan| Some(plan.ok()?.to_string())))
     };
     let first_to_fit = names.iter().position(|name| name == "shard").unwrap();
     for (index, name) in names.iter().enumerate().skip(first_to_fit) {

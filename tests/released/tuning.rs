@@ -23,7 +23,10 @@ pub fn is_applied() -> Outcome {
             let mut command = whip(&format!("plan --profile {profile} -ub 8 {role} -m"));
             let plan =
                 command.arg(model.path()).env("XDG_CACHE_HOME", caches.path()).succeed().stdout;
-            let is_step = |line: &&str| line.starts_with(|c: char| c.is_ascii_digit());
+            // That release had no steps for these stages of the sampler.
+            let is_new = |line: &str| [" filtered:", " rated:"].iter().any(|it| line.contains(it));
+            let is_step =
+                |line: &&str| line.starts_with(|c: char| c.is_ascii_digit()) && !is_new(line);
             let (tuned, untuned): (Vec<_>, Vec<_>) =
                 plan.lines().filter(is_step).partition(|step| step.contains("(schedule 1)"));
             assert!(!tuned.is_empty() && untuned.is_empty(), "{profile} {role}: {untuned:#?}");
