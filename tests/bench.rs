@@ -21,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         always("bench::profile_and_trace", profile_and_trace),
         always("bench::a_peer", a_peer),
         always("bench::matrices_need_no_model", matrices),
+        always("bench::a_report_needs_no_model", stand_ins),
         always("bench::bad_flags", bad_flags),
         trial("bench::tuning", tuning),
     ]
@@ -206,4 +207,15 @@ fn matrices() {
     let tensors = whip("bench --backend cpu -t 1 --tensors 40 --json").succeed().stdout;
     assert!(serde_json::from_str::<Value>(&tensors).unwrap()["teraflops"].as_f64().unwrap() > 0.0);
     assert_has(&whip("bench --matrices q9").finish().stderr, "the formats are");
+}
+
+fn stand_ins() {
+    let line = "bench --backend cpu -t 1 -p 4 -n 2 -r 1";
+    let reports = parsed(&whip(line).args(["--report", "--json"]).succeed().stdout);
+    assert_eq!(column(&reports, "model"), json!(["random-llama-24m", "random-qwen3moe-35m"]));
+    assert_eq!(reports[0]["provenance"]["cases_failed"], json!([]));
+    assert_eq!(column(&reports[1]["speeds"], "name"), json!(["pp4", "tg2"]));
+    for rest in [&[][..], &["--report", "--peer", "llama-bench"]] {
+        assert_has(&whip(line).args(rest).finish().stderr, "--model");
+    }
 }

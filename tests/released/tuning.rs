@@ -1,4 +1,4 @@
-//! A tuning result that 0.1.0 stored is still found, and applied to every step.
+//! A tuning result that 0.1.0 stored is still found, and applied to every step that it had.
 
 use std::fs;
 
@@ -23,12 +23,14 @@ pub fn is_applied() -> Outcome {
             let mut command = whip(&format!("plan --profile {profile} -ub 8 {role} -m"));
             let plan =
                 command.arg(model.path()).env("XDG_CACHE_HOME", caches.path()).succeed().stdout;
-            // That release had no steps for these stages of the sampler.
-            let is_new = |line: &str| [" filtered:", " rated:"].iter().any(|it| line.contains(it));
-            let is_step =
-                |line: &&str| line.starts_with(|c: char| c.is_ascii_digit()) && !is_new(line);
-            let (tuned, untuned): (Vec<_>, Vec<_>) =
-                plan.lines().filter(is_step).partition(|step| step.contains("(schedule 1)"));
+            let lines = Vec::from_iter(plan.lines());
+            let steps =
+                lines.windows(2).filter(|it| it[0].starts_with(|c: char| c.is_ascii_digit()));
+            let (tuned, mut untuned): (Vec<_>, Vec<_>) =
+                steps.partition(|step| step[0].contains("(schedule 1)"));
+            // That release lacked two stages of the sampler, and the words that they share with its draw.
+            untuned.retain(|step| !step[0].contains(" filtered:") && !step[0].contains(" rated:"));
+            untuned.retain(|step| role.is_empty() || step[1] != "  for col in 1");
             assert!(!tuned.is_empty() && untuned.is_empty(), "{profile} {role}: {untuned:#?}");
         }
     }

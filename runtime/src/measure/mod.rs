@@ -2,11 +2,13 @@
 
 mod bandwidth;
 mod matrices;
+mod stand_ins;
 mod timing;
 
 pub use crate::devices::check_switch;
 pub use bandwidth::bandwidth;
 pub use matrices::{Matrices, Rates};
+pub use stand_ins::StandIn;
 use whipcrack_core::graph::Counts;
 
 use crate::blueprint::Work;

@@ -13,13 +13,16 @@ mod runner;
 mod suite;
 mod sweep;
 
+use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, to_string_pretty};
-use whipcrack_engine::{Role, measure};
+use whipcrack_core::gguf::Gguf;
+use whipcrack_engine::measure::{self, StandIn};
+use whipcrack_engine::{Model, Role};
 
 use self::host::MemoryWatch;
 use self::matrices::MatrixFlags;
@@ -38,6 +41,8 @@ use crate::sampling::{SamplingFlags, Usually};
 use crate::speculation;
 
 #[derive(clap::Args)]
+#[command(mut_group("Source", |group| group.required(false)))]
+#[command(mut_arg("model", |arg| arg.required_unless_present_any(["hf_repo", "matrices", "tensors", "report"])))]
 pub struct Bench {
     #[command(flatten)]
     suite: SuiteFlags,
@@ -50,7 +55,7 @@ pub struct Bench {
     /// Profile, and write every step to this file as a Chrome trace
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Add the machine, the build, the model's hash and conformance, for pasting into an issue
+    /// Add the machine, the build, the model's hash and conformance, for pasting into an issue. With no model, make random ones
     #[arg(long)]
     report: bool,
     /// Print JSON in place of Markdown
@@ -87,12 +92,15 @@ impl Bench {
         let suite = self.suite.suite(sampling, self.output == Format::Md)?;
         self.ablate.iter().flatten().try_for_each(|name| ablation::check(name))?;
         self.peer.check()?;
-        let is_one = self.sweep.0.len() == 1;
+        let runs = self.runs()?;
+        let is_one = runs.len() == 1;
         ensure!(is_one || self.trace.is_none(), "a trace is of one run; give each flag one value");
 
         let (mut reports, mut rows) = (Vec::new(), Vec::new());
-        for (label, setup) in &self.sweep.0 {
-            let (report, more) = self.measure(setup, &suite)?;
+        for (n, (label, setup, stand_in)) in runs.into_iter().enumerate() {
+            // Conformance does not depend on the stand-in.
+            let is_checked = self.report && (stand_in.is_none() || n == 0);
+            let (report, more) = self.measure(setup, stand_in, &suite, is_checked)?;
             match self.output {
                 Format::Md if self.json => reports.push(report),
                 Format::Md if is_one => markdown::write(out, &report)?,
@@ -117,13 +125,37 @@ impl Bench {
         Ok(())
     }
 
+    /// Each run's heading and setup, and the model to make if it names none.
+    fn runs(&self) -> Result<Vec<(String, &Setup, Option<StandIn>)>> {
+        let mut runs = Vec::new();
+        for (label, setup) in &self.sweep.0 {
+            if setup.source.is_given() {
+                runs.push((label.clone(), setup, None));
+            } else {
+                let models = StandIn::fitting(&setup.hardware.options())?;
+                runs.extend(models.map(|it| (format!(" {}{label}", it.name), setup, Some(it))));
+            }
+        }
+        Ok(runs)
+    }
+
     /// Loads a model and runs the suite on it.
-    fn measure(&self, setup: &Setup, suite: &Suite) -> Result<(Report, Vec<Row>)> {
+    fn measure(
+        &self,
+        setup: &Setup,
+        stand_in: Option<StandIn>,
+        suite: &Suite,
+        is_checked: bool,
+    ) -> Result<(Report, Vec<Row>)> {
         let trace = self.trace.as_deref().map(Output::create).transpose()?;
-        let path = setup.source.path()?;
+        let path = stand_in.map_or_else(|| setup.source.path(), |it| Ok(it.name.into()))?;
+        let made = stand_in.map(StandIn::file);
 
         let (start, watch) = (Instant::now(), MemoryWatch::start());
-        let model = setup.source.open_at(&path)?;
+        let model = match &made {
+            Some(bytes) => Model::new(Gguf::from_bytes(bytes.clone())?)?,
+            None => setup.source.open_at(&path)?,
+        };
         let mut options = setup.options(&model);
         if self.spec_type != "none" {
             speculation::require_mtp(&model)?;
@@ -171,13 +203,15 @@ impl Bench {
         }
 
         let rows = speeds.iter().map(|speed| rows::row(&path, &workload, &device, speed)).collect();
+        let provenance = match made {
+            _ if !is_checked => None,
+            Some(bytes) => Some(Provenance::gather(&mut &*bytes, &device, options)?),
+            None => Some(Provenance::gather(&mut File::open(&path)?, &device, options)?),
+        };
         let report = Report {
             model: path.file_name().unwrap_or_default().to_string_lossy().into(),
             device: device.to_string(),
-            provenance: self
-                .report
-                .then(|| Provenance::gather(&path, &device, options))
-                .transpose()?,
+            provenance,
             peer,
             start,
             memory,

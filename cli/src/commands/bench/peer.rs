@@ -16,7 +16,7 @@ use super::suite::Test;
 #[derive(clap::Args)]
 pub struct PeerFlags {
     /// Take turns with this llama-bench on the same file, and print ratios
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", requires = "Source")]
     peer: Option<PathBuf>,
     /// More arguments for the peer. Where they list several settings, its best counts
     #[arg(last = true, value_name = "PEER_ARGUMENTS", requires = "peer")]

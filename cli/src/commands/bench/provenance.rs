@@ -1,7 +1,6 @@
 //! What a stranger needs in order to trust the figures.
 
-use std::fs::File;
-use std::path::Path;
+use std::io::Read;
 use std::{env, io};
 
 use anyhow::Result;
@@ -29,10 +28,10 @@ pub struct Provenance {
 }
 
 impl Provenance {
-    pub fn gather(model: &Path, device: &Device, options: &Options) -> Result<Self> {
+    pub fn gather(model: &mut dyn Read, device: &Device, options: &Options) -> Result<Self> {
         eprintln!("hashing the model, and checking conformance");
         let mut hash = Sha256::new();
-        io::copy(&mut File::open(model)?, &mut hash)?;
+        io::copy(model, &mut hash)?;
         let (mut cases_passed, mut cases_failed) = (0, Vec::new());
         conform::run_in_use(options, |outcome| match outcome.verdict {
             Verdict::Skipped => {}
