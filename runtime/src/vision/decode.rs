@@ -9,10 +9,17 @@ use crate::TextError;
 
 /// More than a camera of 64 megapixels gives.
 const MAX_PIXELS: u64 = 1 << 26;
+/// JPEG's own limit. Resizing takes memory for every row at the new width, however narrow the image.
+const MAX_SIDE: u32 = 65_535;
 
 /// How many pixels an image has, by its header.
 pub(super) fn pixels(image: &Image) -> Result<u64, TextError> {
     let (width, height) = decoder(image)?.dimensions();
+    if width.max(height) > MAX_SIDE {
+        return Err(TextError::Image(format!(
+            "it is {width} by {height} pixels, and the limit is {MAX_SIDE} on a side"
+        )));
+    }
     match u64::from(width) * u64::from(height) {
         pixels @ 1..=MAX_PIXELS => Ok(pixels),
         _ => Err(TextError::Image(format!(
@@ -73,6 +80,17 @@ mod tests {
         let exif = b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x08\0\0\0\0\0\0";
         let found = rgb(&Image::new(png(&[9, 9, 9, 255, 0, 255, 100, 51], exif))).unwrap();
         assert_eq!((found.dimensions(), found.into_raw()), ((1, 2), vec![204, 255, 224, 9, 9, 9]));
+    }
+
+    #[test]
+    fn an_image_of_few_pixels_can_still_be_too_long() {
+        let column = |height: u32| {
+            let mut file = Cursor::new(Vec::new());
+            RgbImage::new(1, height).write_to(&mut file, ImageFormat::Png).unwrap();
+            pixels(&Image::new(file.into_inner()))
+        };
+        assert_eq!(column(MAX_SIDE).unwrap(), u64::from(MAX_SIDE));
+        assert!(column(MAX_SIDE + 1).unwrap_err().to_string().contains("on a side"));
     }
 
     #[test]
