@@ -160,7 +160,7 @@ impl<'t> Stream<'t> {
         let elapsed = self.started.map(|start| self.latest - start).unwrap_or_default();
         match self.usage.generated {
             0 => self.usage.prefill = elapsed,
-            _ => self.usage.decode = elapsed - self.usage.prefill,
+            _ => self.usage.decode = elapsed.saturating_sub(self.usage.prefill),
         }
     }
 }
