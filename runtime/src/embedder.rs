@@ -209,6 +209,7 @@ impl Embedder {
 /// Divides a vector by its p-norm, as llama.cpp's `embd_normalize` has it: a negative `p` leaves it
 /// as it is, and zero scales it to the range of an int16.
 pub fn normalize(vector: &mut [f32], p: i32) {
+    // A little short of the largest int16, as in llama.cpp.
     const INT16_RANGE: f64 = 32760.0;
     let sizes = || vector.iter().map(|&x| f64::from(x).abs());
     let largest = sizes().fold(0.0, f64::max);

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use whipcrack_core::gguf::{Gguf, Metadata};
-
-use crate::tensor::{Definition, Tensor, Weights};
-use crate::{ChatTemplate, Error, Projector, TextError, Tokenizer};
 use whipcrack_models::families::{self, Family};
 use whipcrack_models::forward::{CLASSIFIER, Config, Keys, Pattern, Pooling, Sight, StateKind};
 use whipcrack_models::lora::Adapter;
 use whipcrack_models::vision;
+
+use crate::tensor::{Definition, Tensor, Weights};
+use crate::{ChatTemplate, Error, Projector, TextError, Tokenizer};
 
 /// A mapped GGUF file. Opening one reads no weights and touches no device.
 pub struct Model {

@@ -29,6 +29,8 @@ const CHECKPOINT_PART: usize = 32;
 const CHUNK_PART: usize = 8;
 const RESERVE_PART: usize = 8;
 const LARGEST_RESERVE: usize = 640 << 20;
+/// Each try moves at least this part of the layers' weights to the host, which bounds the tries.
+const SHED_PART: usize = 256;
 
 impl Blueprint {
     /// Plans for a backend, as if it had these capabilities.
@@ -277,8 +279,7 @@ impl Fit<'_> {
                 lines.extend(inventory.describe(&placement));
                 return Ok(Blueprint { plans, placement: lines, ..blueprint });
             }
-            // No less than a few slots of a cache, or one matrix.
-            bytes += excess.max(inventory.bytes().div_ceil(256));
+            bytes += excess.max(inventory.bytes().div_ceil(SHED_PART));
         }
     }
 

@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use whipcrack_core::backend::{self, Backend, Device, Executor, Filled};
+use whipcrack_core::backend::{self, Backend, Capabilities, Device, Executor, Filled};
 use whipcrack_core::plan::{Allocation, Home, Memory, Plan, Role, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_models::forward::{Sight, state};
@@ -54,7 +54,7 @@ pub struct Blueprint {
     pub(crate) mtp: usize,
     /// The block drafts among this many of the first tokens.
     pub(crate) draft_vocabulary: usize,
-    /// Whether drafts pause after misses.
+    /// Whether drafts pause after some were rejected.
     pub(crate) backs_off: bool,
     /// Zero if no layer is recurrent.
     checkpoints: usize,
@@ -86,13 +86,18 @@ pub struct Footprint {
     pub host: usize,
 }
 
+/// A backend's capabilities, under [`Options::buffer_limit`].
+pub(crate) fn limited_capabilities(backend: &dyn Backend, options: &Options) -> Capabilities {
+    let own = backend.capabilities();
+    let buffer_bytes = own.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
+    Capabilities { buffer_bytes, ..own.clone() }
+}
+
 impl Blueprint {
     /// Picks the device and plans the model for it, with what [tuning](crate::tune) has found.
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
         let backend = devices::open_trusted(options)?;
-        let mut capabilities = backend.capabilities().clone();
-        capabilities.buffer_bytes =
-            capabilities.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
+        let capabilities = limited_capabilities(&*backend, options);
         let blueprint = Self::on(backend, &capabilities, model, options)?;
         if !options.enables(TUNING) {
             return Ok(blueprint);

@@ -15,7 +15,7 @@ pub(crate) struct Winners(pub(crate) BTreeMap<String, usize>);
 impl Winners {
     /// What tuning has found for this device, of any model.
     pub fn of(device: &Device) -> Self {
-        // Earlier releases named matrices that are not square with these words.
+        // The released version called some kernel paths "matrices in GLSL"; its entries still count.
         let path = device.path.replacen("matrices", "matrices in GLSL", 1);
         let entry = [device, &Device { path, ..device.clone() }]
             .into_iter()

@@ -14,8 +14,10 @@ const REST_PER_LOSS: f64 = 100.0;
 /// The share stays within these, or one side would get no work by which to judge it. A cache of
 /// experts also needs some misses to follow the text.
 const SHARES: (f64, f64) = (1.0 / 16.0, 7.0 / 8.0);
-/// A run moves the share by the first of these, and each by less, down to the second.
-const STRIDES: (f64, f64) = (1.0 / 8.0, 1.0 / 128.0);
+/// The most that a run moves the share. It starts large and decays, so that the share settles.
+const FIRST_STRIDE: f64 = 1.0 / 8.0;
+const STRIDE_DECAY: f64 = 0.75;
+const LAST_STRIDE: f64 = 1.0 / 128.0;
 
 /// How the next run goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +46,7 @@ impl Balance {
         Self {
             share,
             is_fixed,
-            stride: STRIDES.0,
+            stride: FIRST_STRIDE,
             times: Default::default(),
             host_helps: true,
             rest: 0,
@@ -65,7 +67,7 @@ impl Balance {
         if !self.is_fixed && host_first + bus_first > 0 {
             let lead = (host_first as f64 - bus_first as f64) / (host_first + bus_first) as f64;
             self.share = (self.share + self.stride * lead).clamp(SHARES.0, SHARES.1);
-            self.stride = (self.stride * 0.75).max(STRIDES.1);
+            self.stride = (self.stride * STRIDE_DECAY).max(LAST_STRIDE);
         }
     }
 

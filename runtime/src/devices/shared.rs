@@ -15,7 +15,7 @@ use whipcrack_core::transfer::Span;
 
 use super::balance::Balance;
 
-/// A wait for work that has ended takes less than this.
+/// A wait that is shorter than this means that the device had already finished.
 const NO_WAIT: Duration = Duration::from_micros(15);
 
 /// What the options say of the host's work.
@@ -88,7 +88,8 @@ impl Device {
         if std::mem::replace(&mut self.share, share) + share == 0 {
             return Ok(());
         }
-        self.executor.write(Handover::SHARE, 0, &[share as u32, fastrand::u8(..).into()])
+        let dither = fastrand::u8(..);
+        self.executor.write(Handover::SHARE, 0, &[share as u32, dither.into()])
     }
 
     fn settle(&mut self) -> Result<(), Error> {
@@ -150,6 +151,7 @@ impl Executor for Shared {
 
     fn read(&mut self, state: &str, offset: usize, words: &mut [u32]) -> Result<(), Error> {
         self.device.executor.read(state, offset, words)?;
+        // The second 64-bit count is of misses, and the device leaves out those that the host took.
         if let (TRAFFIC, 0, [_, _, low, high, ..]) = (state, offset, words) {
             let misses = (u64::from(*high) << 32 | u64::from(*low)) + self.misses;
             (*low, *high) = (misses as u32, (misses >> 32) as u32);

@@ -51,7 +51,7 @@ impl Split {
     fn first_layers(
         &self,
         plans: &[Arc<Plan>],
-        studies: &[Partition],
+        partitions: &[Partition],
     ) -> Result<Vec<usize>, Error> {
         // The bytes of each layer's weights and state. Of the others, the head comes last.
         let (mut layers, mut ends) = (BTreeMap::new(), [0, 0]);
@@ -68,7 +68,7 @@ impl Split {
         let (total, shares) =
             (before(count) + ends[1], self.parts.iter().map(|it| it.1).sum::<f64>());
 
-        let (points, mut firsts, mut share) = (cut_points(studies, count), Vec::new(), 0.0);
+        let (points, mut firsts, mut share) = (cut_points(partitions, count), Vec::new(), 0.0);
         let mut free = &points[..];
         for (n, (_, own)) in self.parts[..self.parts.len() - 1].iter().enumerate() {
             share += own / shares;
@@ -88,12 +88,12 @@ impl Split {
 
     /// For each device, its first layer and its stage of each plan.
     fn stages(&self, plans: &[Arc<Plan>]) -> Result<Vec<(usize, Vec<Stage>)>, Error> {
-        let studies =
+        let partitions =
             Vec::from_iter(plans.iter().map(|plan| Partition::new(&plan.graph, layer_of)));
-        let firsts = self.first_layers(plans, &studies)?;
+        let firsts = self.first_layers(plans, &partitions)?;
         let broken = |error: &dyn std::error::Error| Error::Unavailable(error.to_string());
-        let stages_of = |(plan, study): (&Arc<Plan>, &Partition)| {
-            let stages = study.stages(&firsts).map_err(|error| broken(&error))?;
+        let stages_of = |(plan, partition): (&Arc<Plan>, &Partition)| {
+            let stages = partition.stages(&firsts).map_err(|error| broken(&error))?;
             let planned = stages.into_iter().zip(&self.parts).map(|(stage, (backend, _))| {
                 let planner = Planner::new(backend.capabilities().clone(), &self.disabled);
                 let own = planner.plan(stage.graph, plan.role, plan.capacity).map_err(|it| broken(&it))?;
@@ -104,7 +104,7 @@ impl Split {
             planned.collect::<Result<Vec<Stage>, Error>>()
         };
         let by_plan =
-            plans.par_iter().zip(&studies).map(stages_of).collect::<Result<Vec<_>, _>>()?;
+            plans.par_iter().zip(&partitions).map(stages_of).collect::<Result<Vec<_>, _>>()?;
         let of_device =
             |(n, first): (usize, usize)| (first, by_plan.iter().map(|it| it[n].clone()).collect());
         Ok([0].into_iter().chain(firsts).enumerate().map(of_device).collect())
@@ -189,7 +189,7 @@ impl Part {
 
 impl Relay {
     /// Calls `each` for every device, with the spans of the states that it has.
-    fn deal<'a, Words>(
+    fn distribute<'a, Words>(
         &mut self,
         mut spans: Vec<Span<'a, Words>>,
         each: impl Fn(&mut dyn Executor, Vec<Span<'a, Words>>) -> Result<(), Error>,
@@ -212,11 +212,11 @@ impl Executor for Relay {
     }
 
     fn write_all(&mut self, spans: Vec<Span<&[u32]>>) -> Result<(), Error> {
-        self.deal(spans, |executor, spans| executor.write_all(spans))
+        self.distribute(spans, |executor, spans| executor.write_all(spans))
     }
 
     fn read_all(&mut self, spans: Vec<Span<&mut [u32]>>) -> Result<(), Error> {
-        self.deal(spans, |executor, spans| executor.read_all(spans))
+        self.distribute(spans, |executor, spans| executor.read_all(spans))
     }
 
     fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use whipcrack_core::backend::{Backend, Kind};
 use whipcrack_core::formats::Q8_0;
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Graph, Reduction, Shape};
-use whipcrack_core::plan::{Memory, Role};
+use whipcrack_core::plan::{MAX_WORKGROUPS, Memory, Role};
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_planner::Planner;
 
@@ -13,8 +13,6 @@ use crate::{Error, Options, devices};
 /// Far more than any cache holds.
 const BYTES: usize = 1 << 30;
 const WIDTH: usize = 4096;
-/// The most rows that every device can give a workgroup each.
-const MOST_ROWS: usize = 65535;
 
 /// Bytes a second. A GPU runs two ordinary graphs that do little but read, and the faster counts.
 pub fn bandwidth(options: &Options) -> Result<f64, Error> {
@@ -29,7 +27,7 @@ pub fn bandwidth(options: &Options) -> Result<f64, Error> {
 }
 
 fn row_sums(bytes: usize) -> Result<Graph, Error> {
-    let (g, rows) = (Builder::default(), MOST_ROWS.min(bytes / (4 * WIDTH)));
+    let (g, rows) = (Builder::default(), MAX_WORKGROUPS.min(bytes / (4 * WIDTH)));
     let sums = g.state("x", Element::F32, Shape::fixed(&[rows, WIDTH])).reduce(Reduction::Sum);
     g.state("y", Element::F32, sums.shape()).assign(sums);
     Ok(g.finish(None)?)

@@ -94,7 +94,7 @@ impl Matrices {
         Ok(runs_per_second(&mut *executor, counts)? * 2.0 * (side as f64).powi(3))
     }
 
-    /// Runs a second, of a multiplication by each of so many copies of the weights.
+    /// The runs per second of a plan that multiplies by each of so many copies of the weights.
     fn rate(
         &self,
         weights: &Tensor,

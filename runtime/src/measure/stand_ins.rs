@@ -11,7 +11,7 @@ use crate::{Error, Kind, Options, devices};
 const ROOM_WITHOUT_GPU: usize = 100 << 20;
 const KV_HEADS: usize = 4;
 /// The experts that a token takes.
-const USED: usize = 8;
+const EXPERTS_USED: usize = 8;
 
 /// A Llama, or with experts a Qwen3.
 #[derive(Clone, Copy)]
@@ -115,7 +115,7 @@ impl StandIn {
             ("embedding_length", self.width),
             (ffn, self.ffn),
             ("expert_count", self.experts),
-            ("expert_used_count", USED.min(self.experts)),
+            ("expert_used_count", EXPERTS_USED.min(self.experts)),
             ("attention.head_count", self.width / self.head_size),
             ("attention.head_count_kv", KV_HEADS),
         ] {

@@ -209,7 +209,7 @@ fn unguarded(words: &[u32], len: usize) -> Result<Vec<f32>, Error> {
 
 /// Noise that a type of cache holds exactly: each unit is small integers times a power of two, and
 /// starts with the largest.
-pub fn exact(rng: &mut fastrand::Rng, cache: Element, len: usize) -> Vec<f32> {
+pub(super) fn exact(rng: &mut fastrand::Rng, cache: Element, len: usize) -> Vec<f32> {
     let (codes, mut scale) = (noise(rng, len, 40.0), 0.0);
     let (step, largest) = if cache.bits() == 4 { (16.0, 128.0_f32) } else { (1.0, 127.0) };
     let element = |(i, x): (usize, f32)| {

@@ -78,6 +78,7 @@ pub fn essential() -> Vec<Probe> {
     matmuls.into_iter().flatten().chain(attention).chain(experts).chain(recurrent).collect()
 }
 
+/// The scores are an input of their own, so that no rounding can change the choice.
 fn mixture(b: &Harness) {
     let (x, scores) = (b.input(&[256]), b.input(&[12]));
     let ids = scores.top_k(4);

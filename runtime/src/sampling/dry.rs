@@ -9,6 +9,7 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 
 use super::Sampling;
+use crate::state::common_prefix;
 use crate::{Error, Tokenizer};
 
 const MOST_BREAKERS: usize = 1024;
@@ -156,8 +157,7 @@ fn prefix_matches(tokens: &[u32]) -> Vec<usize> {
             true => lengths[at - furthest.start].min(furthest.end - at),
             false => 0,
         };
-        let pairs = tokens[known..].iter().zip(&tokens[at + known..]);
-        lengths[at] = known + pairs.take_while(|(a, b)| a == b).count();
+        lengths[at] = known + common_prefix(&tokens[known..], &tokens[at + known..]);
         if at + lengths[at] > furthest.end {
             furthest = at..at + lengths[at];
         }

@@ -1,9 +1,10 @@
 //! The sampler on the host, for what needs a whole row of logits there: a grammar's second draw, and
 //! the log-probabilities that the device leaves out.
 
+use super::log_probabilities::{LogProbabilities, likelier};
 use super::{BELOW_ONE, MIXING, STRIDES, Sampling, XTC_TOKEN};
 
-/// Leaves room for rounding.
+/// An upper bound on ln 2 that leaves room for rounding.
 const ABOVE_LN_2: f32 = 0.7;
 /// Top-p adds up scores in bands, by how far they lie below the best. The last takes all that is left.
 const BANDS: usize = 2048;
@@ -26,7 +27,7 @@ impl Sampling {
         best.map_or(0, |(token, _)| token)
     }
 
-    /// Those of the token that follows `tokens`, and of the `count` likeliest.
+    /// The log-probabilities of the token that follows `tokens`, and of the `count` likeliest.
     pub(crate) fn rate(
         &self,
         logits: &[f32],
@@ -86,7 +87,7 @@ impl Sampling {
     fn floor(&self, scores: &[f32]) -> f32 {
         let best = scores.iter().copied().fold(f32::MIN, f32::max);
         if self.top_k == 0 && self.top_p == 1.0 {
-            return if self.takes_the_best() { best } else { best - self.reach() };
+            return if self.takes_the_best() { best } else { best - self.min_p_gap() };
         }
         let mut top = scores.to_vec();
         if self.top_k > 0 {
@@ -112,7 +113,7 @@ impl Sampling {
             }
             (lowest, before) = (score, before + weight(score));
         }
-        lowest.max(best - self.reach())
+        lowest.max(best - self.min_p_gap())
     }
 
     /// The highest score that XTC keeps: the lowest of those whose probability reaches its
@@ -133,36 +134,6 @@ fn uniform(bits: u32) -> f32 {
 
 fn gumbel(uniform: f32) -> f32 {
     -(-(-uniform).ln_1p()).ln()
-}
-
-/// Orders tokens from the highest value down, and equal ones by number.
-fn likelier(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
-}
-
-/// Natural logarithms of the model's own probabilities, before any sampling setting unless
-/// [`Sampling::post_sampling`] is set.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct LogProbabilities {
-    /// That of the token that was picked.
-    pub chosen: f32,
-    /// The likeliest tokens with theirs, from the likeliest down.
-    pub likeliest: Vec<(u32, f32)>,
-}
-
-impl LogProbabilities {
-    pub(crate) fn new(logits: &[f32], chosen: u32, count: usize) -> Self {
-        let best = logits.iter().copied().fold(f32::MIN, f32::max);
-        let total: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
-        let logarithm = |logit: &f32| logit - best - total.ln() as f32;
-        let mut likeliest: Vec<(u32, f32)> = (0..).zip(logits.iter().map(logarithm)).collect();
-        if count < likeliest.len() {
-            likeliest = likeliest.select_nth_unstable_by(count, likelier).0.to_vec();
-        }
-        likeliest.sort_unstable_by(likelier);
-        Self { chosen: logarithm(&logits[chosen as usize]), likeliest }
-    }
 }
 
 #[cfg(test)]
@@ -255,15 +226,5 @@ mod tests {
         };
         assert_eq!(shares(0.5), [(1, 80.0), (2, 20.0)]);
         assert_eq!(shares(0.0), [(1, 100.0)]);
-    }
-
-    #[test]
-    fn log_probabilities_are_those_of_the_softmax() {
-        let logits = [0.25_f32, 0.5, 0.125, 0.125].map(|p| p.ln() + 100.0);
-        let found = LogProbabilities::new(&logits, 3, 2);
-        let shares = [found.chosen, found.likeliest[0].1, found.likeliest[1].1].map(f32::exp);
-        assert_eq!(shares.map(|share| (share * 1000.0).round()), [125.0, 500.0, 250.0]);
-        let order = LogProbabilities::new(&logits, 0, 9).likeliest;
-        assert!(order.into_iter().map(|(token, _)| token).eq([1, 0, 2, 3]));
     }
 }

@@ -9,9 +9,10 @@
 pub mod device;
 mod dry;
 mod host;
+mod log_probabilities;
 
 pub use dry::DryBreakers;
-pub use host::LogProbabilities;
+pub use log_probabilities::LogProbabilities;
 
 use crate::Error;
 
@@ -167,7 +168,7 @@ impl Sampling {
     }
 
     /// How far below the highest score min-p sets its floor.
-    fn reach(&self) -> f32 {
+    fn min_p_gap(&self) -> f32 {
         -self.min_p.ln().max(-RULED_OUT)
     }
 }

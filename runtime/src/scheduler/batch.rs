@@ -94,7 +94,7 @@ impl<C> Batch<C> {
         if !self.launch_drafts(session, &rows)? && stays {
             self.ahead = self.launch_ahead(session, &rows)?;
         }
-        self.land(session, &rows, report)
+        self.take_picks(session, &rows, report)
     }
 
     /// Waits for whatever was queued, so that the session can run something else. A step that was
@@ -207,7 +207,7 @@ impl<C> Batch<C> {
     }
 
     /// Waits for a step, and gives each job the picks of its rows for as long as they hold.
-    fn land(
+    fn take_picks(
         &mut self,
         session: &mut Session,
         rows: &[Row],

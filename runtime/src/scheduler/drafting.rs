@@ -5,7 +5,7 @@ use super::job::Job;
 use super::lookup::Lookup;
 use crate::blueprint::mtp;
 use crate::session::{Wanted, check_tokens};
-use crate::state::MOST_LAG;
+use crate::state::{MOST_LAG, common_prefix};
 use crate::{Blueprint, Error, Sampling, Sequence, Session};
 
 /// The length of a job's first draft.
@@ -215,11 +215,11 @@ fn catch_up<C>(model: &mut Session, slot: &mut Slot<C>, len: usize) -> Result<bo
     if !model.reserve(sequence, needed)? {
         return Err(Error::ContextFull { needed, available: model.blueprint().context() });
     }
-    let right = model.tokens(sequence)?.iter().zip(known).take_while(|(a, b)| a == b).count();
-    if right < model.tokens(sequence)?.len() {
-        model.truncate(sequence, right)?;
+    let kept = common_prefix(model.tokens(sequence)?, known);
+    if kept < model.tokens(sequence)?.len() {
+        model.truncate(sequence, kept)?;
     }
-    let (prompt, generated) = known[right..].split_at(job.prompt.saturating_sub(right));
+    let (prompt, generated) = known[kept..].split_at(job.prompt.saturating_sub(kept));
     if !prompt.is_empty() {
         let (_, pick) = model.prefill_chunk(sequence, &known[..job.prompt], &mut Wanted::Pick)?;
         if pick.is_none() {

@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 /// The tokens that must match before a draft is made.
-const KEY: usize = 3;
+const NGRAM: usize = 3;
 /// A longer match than this says no more.
 const LONGEST_MATCH: usize = 64;
 
@@ -11,7 +11,7 @@ const LONGEST_MATCH: usize = 64;
 #[derive(Default)]
 pub(super) struct Lookup {
     /// Where each run of tokens last ended.
-    ends: HashMap<[u32; KEY], usize>,
+    ends: HashMap<[u32; NGRAM], usize>,
     /// How many tokens are indexed.
     len: usize,
     /// How many of the latest tokens repeat those that lie `distance` before them.
@@ -25,7 +25,7 @@ impl Lookup {
         for end in self.len + 1..=tokens.len() {
             self.index(&tokens[..end]);
         }
-        (self.matched + 1).saturating_sub(KEY)
+        (self.matched + 1).saturating_sub(NGRAM)
     }
 
     /// The next `len` tokens, which are no more than its [confidence](Self::confidence).
@@ -38,7 +38,7 @@ impl Lookup {
         self.len = tokens.len();
         let Some(&key) = tokens.last_chunk() else { return };
         let earlier = self.ends.insert(key, self.len);
-        if self.matched > 0 && key[KEY - 1] == tokens[self.len - 1 - self.distance] {
+        if self.matched > 0 && key[NGRAM - 1] == tokens[self.len - 1 - self.distance] {
             self.matched += 1;
         } else {
             let end = earlier.unwrap_or(0);

@@ -28,7 +28,7 @@ impl Session {
         spans: Vec<Span>,
     ) -> Result<(), Error> {
         let Some(images) = &mut self.images else { return Ok(()) };
-        let lag = spans.iter().map(Span::lag).sum::<usize>() as u32;
+        let lag = spans.iter().map(Span::rope_lag).sum::<usize>() as u32;
         images.spans[sequence.slot] = spans;
         Ok(self.executor.write(state::ROPE_LAGS, sequence.slot, &[lag])?)
     }
@@ -70,7 +70,7 @@ impl Session {
                     places[at - run.start] = (positions.start - lag + offset) as u32;
                 }
             }
-            lag += span.lag();
+            lag += span.rope_lag();
             for at in positions.end.max(run.start)..run.end {
                 places.iter_mut().for_each(|places| places[at - run.start] = (at - lag) as u32);
             }

@@ -9,6 +9,7 @@ use crate::Error;
 
 /// What one layer's router made of the first positions.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Routes {
     /// Such as `blk.3`.
     pub layer: String,

@@ -26,7 +26,7 @@ impl Sampler {
     pub const GREEDY: Self = Self { sampling: Sampling::GREEDY, tally: None, repeats: Vec::new() };
 }
 
-/// The output rows that the latest run rated, and their words once the host has needed those.
+/// The output rows that have log-probabilities in the latest run, and those values once they are read.
 #[derive(Default)]
 pub(super) struct Ratings(Vec<usize>, Vec<f32>);
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use whipcrack_core::graph::PAGE;
 
-use super::Extent;
+use super::{Extent, common_prefix};
 
 /// A shorter prompt is prefilled in about the time that its copy takes to start.
 const FEWEST_TOKENS: usize = 4 * PAGE;
@@ -29,7 +29,7 @@ pub(crate) struct Saved {
 
 impl Saved {
     fn shared_prefix(&self, tokens: &[u32]) -> usize {
-        self.outline.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
+        common_prefix(&self.outline.tokens, tokens)
     }
 
     /// How many of a prompt's first tokens it can stand for.
@@ -63,8 +63,8 @@ impl HostCache {
         Some((saved, len))
     }
 
-    /// Makes room for a prompt of so many bytes, and returns those of its first pages that are here already. There is
-    /// nothing if it is not to be kept.
+    /// Makes room for a prompt of so many bytes, and returns those of its first pages that are here
+    /// already; `None` if it is not to be kept.
     pub fn admit(&mut self, Outline { tokens, .. }: &Outline, bytes: usize) -> Option<Vec<Block>> {
         let is_known = self.prompts.iter().any(|saved| saved.reach(tokens) == tokens.len());
         if tokens.len() < FEWEST_TOKENS || bytes > self.limit || is_known {

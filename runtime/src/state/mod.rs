@@ -25,6 +25,11 @@ pub(crate) use windowed::Budget;
 
 use crate::Role;
 
+/// How many tokens two texts share at their start.
+pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
 /// The sizes of a session's state.
 #[derive(Clone)]
 pub(crate) struct Capacity {

@@ -17,7 +17,7 @@ use crate::Role;
 
 /// The largest [`Run::lag`].
 pub(crate) const MOST_LAG: usize = 8;
-/// A branch has a run of its own, which costs more than prefilling this many tokens again.
+/// A checkpoint at a branch takes a run of its own, so it must save at least this many tokens.
 const SHORTEST_SAVING: usize = 2 * CHUNK;
 
 /// The ring for runs of so many decode rows: the lag, the run before, and the run itself.

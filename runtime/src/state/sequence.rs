@@ -8,7 +8,7 @@ use super::paged::Paged;
 use super::pool::{Page, holders};
 use super::recurrent::Recurrent;
 use super::windowed::Windowed;
-use super::{Capacity, LayerState, Outline, Prompt, Run, Writes};
+use super::{Capacity, LayerState, Outline, Prompt, Run, Writes, common_prefix};
 use crate::Error;
 
 /// How many of a conversation's last turns are places to branch at. Three reach back to the start
@@ -138,7 +138,7 @@ impl SequenceState {
 
     /// How many of a prompt's first tokens prefill has written already.
     pub(super) fn shared_prefix(&self, prompt: &[u32]) -> usize {
-        self.tokens[..self.prefilled].iter().zip(prompt).take_while(|(a, b)| a == b).count()
+        common_prefix(&self.tokens[..self.prefilled], prompt)
     }
 
     /// The longest prefix, up to `len`, that a fork can start with if it is to write to no page of

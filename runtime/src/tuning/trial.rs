@@ -9,6 +9,8 @@ use crate::{Blueprint, Error, Role, Sampling, Sequence, Session};
 /// Timed runs of each plan, after some that wake the device.
 const RUNS: usize = 12;
 const WARM_UP: usize = 3;
+/// A prime, which spreads the tokens of a trial's text over the vocabulary.
+const TOKEN_STRIDE: usize = 7919;
 
 pub(super) struct Trial {
     /// For each plan, the time that all steps of a shape took between them.
@@ -30,7 +32,7 @@ impl Trial {
         let mut trial = Self { plans: Vec::new(), logits: Vec::new() };
         let vocabulary = session.blueprint().vocabulary;
         let text = |first: usize, len: usize| {
-            Vec::from_iter((first..first + len).map(|at| (at * 7919 % vocabulary) as u32))
+            Vec::from_iter((first..first + len).map(|at| (at * TOKEN_STRIDE % vocabulary) as u32))
         };
         let mut all: Vec<Sequence> = Vec::new();
         for n in 0..sequences {

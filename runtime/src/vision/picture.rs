@@ -23,7 +23,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// Ids are counted out and not hashed, so that no two images can be made to share one.
+    /// Ids come from a counter and not from the hash, so that no two images can be made to share one.
     pub(super) fn new(grid: [usize; 2], pixels: Vec<u8>) -> Self {
         type Known = HashMap<([usize; 2], [u8; 32]), u32>;
         static IDS: LazyLock<Mutex<(Known, u32)>> = LazyLock::new(Mutex::default);
@@ -63,7 +63,7 @@ pub(crate) struct Span {
 
 impl Span {
     /// How many more positions it takes in the cache than in multi-section RoPE.
-    pub fn lag(&self) -> usize {
+    pub fn rope_lag(&self) -> usize {
         let [columns, rows] = self.picture.grid;
         columns * rows - columns.max(rows)
     }

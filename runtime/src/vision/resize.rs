@@ -1,10 +1,10 @@
 //! Resizing by Pillow's method, which the encoders were trained on: rows and then columns, with a
-//! filter that widens as the image shrinks, and bytes between the two passes.
+//! filter that widens as the image shrinks, and rounding to 8 bits between the two passes.
 
 use whipcrack_models::vision::Filter;
 
-/// The bits of a weight after its point.
-const FRACTION: u32 = 22;
+/// The fractional bits of a fixed-point weight.
+const FRACTION_BITS: u32 = 22;
 
 /// Pixels of three bytes, from one width and height to another.
 pub(super) fn resize(pixels: &[u8], from: [usize; 2], to: [usize; 2], filter: Filter) -> Vec<u8> {
@@ -33,7 +33,7 @@ fn taps(inputs: usize, outputs: usize, filter: Filter) -> Vec<(usize, Vec<i32>)>
         (
             first,
             weights
-                .map(|weight| (weight / total * f64::from(1 << FRACTION)).round() as i32)
+                .map(|weight| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32)
                 .collect(),
         )
     };
@@ -44,11 +44,11 @@ fn taps(inputs: usize, outputs: usize, filter: Filter) -> Vec<(usize, Vec<i32>)>
 fn resample(items: &[u8], size: usize, taps: &[(usize, Vec<i32>)]) -> Vec<u8> {
     let (mut out, mut sums) = (Vec::with_capacity(taps.len() * size), vec![0; size]);
     for (first, weights) in taps {
-        sums.fill(1 << (FRACTION - 1));
+        sums.fill(1 << (FRACTION_BITS - 1));
         for (item, weight) in items[first * size..].chunks(size).zip(weights) {
             sums.iter_mut().zip(item).for_each(|(sum, &byte)| *sum += weight * i32::from(byte));
         }
-        out.extend(sums.iter().map(|&sum| (sum >> FRACTION).clamp(0, 255) as u8));
+        out.extend(sums.iter().map(|&sum| (sum >> FRACTION_BITS).clamp(0, 255) as u8));
     }
     out
 }

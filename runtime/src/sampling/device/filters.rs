@@ -27,7 +27,7 @@ pub(super) fn near_floor<'g>(settings: Settings<'g>, sorted: Value<'g>) -> Value
 
     let lowest = kept.select(sorted, best()).map(Prim::Neg).reduce(Reduction::Max).map(Prim::Neg);
     let by_rank = settings.word(Word::TopK).zip(Prim::Equal, 0_u32).select(f32::MIN, lowest);
-    by_rank.zip(Prim::Max, best() - settings.float(Word::Reach))
+    by_rank.zip(Prim::Max, best() - settings.float(Word::MinPGap))
 }
 
 /// The floor and the ceiling of each sampled row that has been [filtered](filter).
@@ -52,7 +52,7 @@ pub(super) fn filter<'g>(scores: Value<'g>, sorted: Value<'g>, positions: Value<
     let by_share =
         scores.cutoff(shares, settings.float(Word::TopP).zip(Prim::Less, 1.0).select(goal, 0_u32));
     let floor =
-        by_rank.zip(Prim::Max, by_share).zip(Prim::Max, best() - settings.float(Word::Reach));
+        by_rank.zip(Prim::Max, by_share).zip(Prim::Max, best() - settings.float(Word::MinPGap));
 
     // A banned token never reaches XTC's threshold, even one of zero.
     let least = settings.float(Word::XtcThreshold) * reduce_wide(weights(floor), Reduction::Sum);

@@ -46,12 +46,12 @@ impl<'g> Sampler<'g> {
     }
 
     /// Which of the outputs are sampled.
-    pub fn rows(&self) -> Value<'g> {
+    pub(crate) fn rows(&self) -> Value<'g> {
         self.settings.ids(Word::Output)
     }
 
     /// The scores of the logits that follow some tokens.
-    pub fn adjust(&self, logits: Value<'g>, tokens: Value<'g>) -> Value<'g> {
+    pub(crate) fn adjust(&self, logits: Value<'g>, tokens: Value<'g>) -> Value<'g> {
         let (settings, vocabulary) = (self.settings, logits.width());
         let table = |name: &str| {
             let shape = Shape::fixed(&[self.sequences, vocabulary]);
@@ -68,7 +68,7 @@ impl<'g> Sampler<'g> {
         tally.zip(Prim::Equal, 0.0).select(x, penalized) - table(REPEATS)
     }
 
-    /// Draws the tokens for some positions from [adjusted](Self::adjust) scores.
+    /// Draws the tokens for some positions from scores that have their biases and penalties.
     pub fn draw(&self, scores: Value<'g>, positions: Value<'g>) -> Value<'g> {
         let (settings, sorted) = (self.settings, scores.largest(MOST_LARGEST.min(scores.width())));
         filters::filter(scores, sorted, positions);
@@ -79,10 +79,10 @@ impl<'g> Sampler<'g> {
         };
         let floor = bound(0, filters::near_floor(settings, sorted));
         let is_above = bound(1, f32::MAX.value(self.g)).zip(Prim::Less, scores);
-        let handicap = scores.zip(Prim::Less, floor).zip(Prim::Or, is_above).select(RULED_OUT, 0.0);
+        let mask = scores.zip(Prim::Less, floor).zip(Prim::Or, is_above).select(RULED_OUT, 0.0);
         let at = settings.column(Word::Output, positions);
         let noise = noise(settings.word(Word::Seed), at, scores.width());
-        (scores + settings.float(Word::Temperature) * noise - handicap).argmax()
+        (scores + settings.float(Word::Temperature) * noise - mask).argmax()
     }
 
     /// Leaves the log-probabilities of some [picks](Self::draw) in [`RATINGS`].

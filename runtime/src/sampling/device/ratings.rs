@@ -29,8 +29,8 @@ pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
     let bound = |n: usize| bounds(g).slice(1, n..n + 1).gather(settings.ids(Word::Sampled));
     let is_out =
         scores().zip(Prim::Less, bound(0)).zip(Prim::Or, bound(1).zip(Prim::Less, scores()));
-    let tempered =
-        ((scores() - bound(1)) * settings.float(Word::Coldness)).zip(Prim::Max, -RULED_OUT);
+    let tempered = ((scores() - bound(1)) * settings.float(Word::InverseTemperature))
+        .zip(Prim::Max, -RULED_OUT);
     let x = settings
         .flag(Word::PostSampling)
         .select(is_out.select(-RULED_OUT, tempered), logits.gather(settings.ids(Word::Output)));

@@ -28,7 +28,7 @@ impl Stage {
     }
 
     /// Whether a row with these settings takes it.
-    pub fn serves(self, sampling: &Sampling) -> bool {
+    pub(crate) fn serves(self, sampling: &Sampling) -> bool {
         let Sampling { top_k, top_p, temperature, log_probabilities, .. } = *sampling;
         match self {
             Self::Draw => {
@@ -60,9 +60,9 @@ pub(super) enum Word {
     IsFiltered,
     PostSampling,
     TopP,
-    Reach,
+    MinPGap,
     Temperature,
-    Coldness,
+    InverseTemperature,
     Repetition,
     Presence,
     Frequency,
@@ -87,7 +87,7 @@ pub fn settings(
         Stage::Filter.serves(sampling).into(),
         sampling.post_sampling.into(),
         sampling.top_p.to_bits(),
-        sampling.reach().to_bits(),
+        sampling.min_p_gap().to_bits(),
         sampling.temperature.to_bits(),
         sampling.temperature.recip().min(RULED_OUT).to_bits(),
         sampling.repetition_penalty.to_bits(),

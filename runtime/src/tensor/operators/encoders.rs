@@ -3,11 +3,12 @@
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::graph::{Dim, MAX_EXPERTS, Op, Operand, Shape, Value};
 use whipcrack_core::packing::UNIT;
+use whipcrack_core::plan::MAX_WORKGROUPS;
 use whipcrack_core::tensor::Tensor as Constant;
 use whipcrack_models::forward::Visible;
 
 use super::axes::{self, as_rows, count, iota, shaped};
-use super::experts::{MAX_GROUPS, in_batches};
+use super::experts::in_batches;
 use super::layers::{affine, scale_for};
 use super::math::Terms;
 use super::{Checked, require};
@@ -57,11 +58,11 @@ fn tiled<'g>(x: Value<'g>, weights: Value<'g>) -> Checked<Value<'g>> {
     let ids = as_rows(own.expand(outputs.with(outputs.len() - 1, Dim::Fixed(1))), 1);
     let stack = reshaped(weights, &[matrices, n, x.width()]);
     let product =
-        in_batches([rows, ids], MAX_GROUPS, |[x, ids]| x.indexed_linear(stack, ids, 0..n))?;
+        in_batches([rows, ids], MAX_WORKGROUPS, |[x, ids]| x.indexed_linear(stack, ids, 0..n))?;
     Ok(shaped(product, &outputs))
 }
 
-/// The filters times a matrix of patches, which exists only as that matmul's tiles.
+/// An implicit GEMM: the matrix of patches (im2col) exists only as that matmul's tiles.
 pub fn conv2d<'g>(
     [x, weight]: [Value<'g>; 2],
     bias: Option<Value<'g>>,
@@ -117,7 +118,7 @@ pub fn conv2d<'g>(
     by_channel(planes, None, bias)
 }
 
-/// Each mean is one of means, so that a large group is not left to one workgroup.
+/// Each mean is taken in two stages, so that a large group is not left to one workgroup.
 pub fn group_norm<'g>(
     x: Value<'g>,
     groups: i64,

@@ -5,15 +5,14 @@ use std::ops::Range;
 use whipcrack_core::expr::Type;
 use whipcrack_core::graph::{Dim, IndexedLinear, MAX_EXPERTS, MAX_SLOTS, Op, Operand, Value};
 use whipcrack_core::packing::UNIT;
+use whipcrack_core::plan::MAX_WORKGROUPS;
 
 use super::axes::{self, as_rows, fixed, iota, shaped, swapped};
 use super::math::Terms;
 use super::{Checked, require};
 
-/// The kernels take a workgroup for each row, along an axis that every GPU has this long.
-pub const MAX_GROUPS: usize = 65_535;
-
-/// Runs `kernel` on at most `max` rows of the operands at a time. A model's batch is never so tall.
+/// Runs `kernel` on at most `max` rows of the operands at a time, as it takes a workgroup for each.
+/// A model's batch is never so tall.
 pub fn in_batches<'g, const N: usize>(
     operands: [Value<'g>; N],
     max: usize,
@@ -40,7 +39,7 @@ pub fn argtopk(x: Value, k: i64, dim: i64) -> Checked<Value> {
 fn top_columns(x: Value, k: usize) -> Checked<Value> {
     let parts = x.width().div_ceil(MAX_EXPERTS);
     if parts == 1 {
-        return in_batches([x], MAX_GROUPS, |[x]| x.top_k(k));
+        return in_batches([x], MAX_WORKGROUPS, |[x]| x.top_k(k));
     }
     let len = x.width().div_ceil(parts);
     let padded = match parts * len - x.width() {
@@ -96,7 +95,7 @@ pub fn switch_linear<'g>(
         true => axes::expand(by_slot(x)?, &[-1, slots as i64, -1])?,
         false => x,
     };
-    let product = in_batches([x, ids], MAX_GROUPS / slots, |[x, ids]| {
+    let product = in_batches([x, ids], MAX_WORKGROUPS / slots, |[x, ids]| {
         let (weights, columns) = (stack.id, columns.clone());
         let linear = IndexedLinear { x: x.id, weights, ids: ids.id, columns, summed };
         x.builder.push(Op::IndexedLinear(linear))

@@ -1,4 +1,6 @@
-//! The three networks, which take turns on a device that cannot hold them all.
+//! The stages from a prompt to a PNG file: text encoder, sampler and VAE.
+
+mod loading;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -6,23 +8,20 @@ use std::time::Instant;
 
 use whipcrack_core::backend::{Backend, Capabilities, Device, Executor};
 use whipcrack_core::gguf::Gguf;
-use whipcrack_core::graph::Counts;
-use whipcrack_core::plan::Plan;
 use whipcrack_models::diffusion::autoencoder;
-use whipcrack_models::diffusion::z_image::{MULTIPLE, Stage, TEMPLATE, Transformer};
-use whipcrack_planner::{Placement, Planner};
+use whipcrack_models::diffusion::z_image::{TEMPLATE, Transformer};
 
+use self::loading::Loaded;
 use super::decoder::Decoder;
 use super::{Recipe, noise, png, transformer};
+use crate::blueprint::limited_capabilities;
 use crate::tensor::{Runtime, Tensor};
-use crate::{Blueprint, Embedder, Error, Model, Options, Pooling, Role, Tokenizer};
+use crate::{Blueprint, Embedder, Error, Model, Options, Pooling, Tokenizer};
 
 /// The most tokens of a prompt, its template included.
 const MAX_TOKENS: usize = 1024;
 const MAX_PIXELS: usize = 1 << 22;
 const MAX_SIDE: usize = 4096;
-/// The part of a device's memory that is left to its driver.
-const RESERVE_PART: usize = 16;
 
 /// Is told the steps that are done and their number, before each and after the last. A break ends
 /// the work with an error.
@@ -38,17 +37,14 @@ pub struct Pipeline {
     runtime: Runtime,
     tokenizer: Tokenizer,
     text_model: Model,
-    network: (Gguf, Transformer),
+    /// The transformer's weights, and its sizes.
+    file: Gguf,
+    config: Transformer,
     vae: Gguf,
     text_encoder: Option<Loaded<Embedder>>,
     /// With the rows of latents that it has room for.
     transformer: Option<Loaded<(Box<dyn Executor>, usize)>>,
     decoder: Option<Loaded<(Box<dyn Executor>, Decoder)>>,
-}
-
-struct Loaded<T> {
-    network: T,
-    bytes: usize,
 }
 
 impl Pipeline {
@@ -65,15 +61,15 @@ impl Pipeline {
         let of = |part: &'static str| {
             move |cause| Error::Invalid(format!("cannot use the {part}: {cause}"))
         };
-        let network = Transformer::read(&file).map_err(of("diffusion model"))?;
+        let config = Transformer::read(&file).map_err(of("diffusion model"))?;
         let channels = autoencoder::channels(&vae).map_err(of("VAE"))?;
         let mut text_model = Model::new(text).map_err(of("text encoder"))?;
         let tokenizer = text_model
             .tokenizer()
             .map_err(|cause| of("text encoder")(Error::Invalid(cause.to_string())))?;
         for (part, own, wanted) in [
-            ("text encoder", text_model.config.width, network.caption_width),
-            ("VAE", channels, network.channels),
+            ("text encoder", text_model.config.width, config.caption_width),
+            ("VAE", channels, config.channels),
         ] {
             if own != wanted {
                 let fault = format!("it is {own} wide, and the diffusion model needs {wanted}");
@@ -84,9 +80,7 @@ impl Pipeline {
         text_model.config.layers.pop();
         text_model.is_tapped = true;
 
-        let mut capabilities = backend.capabilities().clone();
-        capabilities.buffer_bytes =
-            capabilities.buffer_bytes.min(options.buffer_limit.unwrap_or(usize::MAX));
+        let capabilities = limited_capabilities(&*backend, options);
         Ok(Self {
             runtime: Runtime::on(backend.clone(), &options.disabled),
             backend,
@@ -94,7 +88,8 @@ impl Pipeline {
             options: options.clone(),
             tokenizer,
             text_model,
-            network: (file, network),
+            file,
+            config,
             vae,
             text_encoder: None,
             transformer: None,
@@ -147,13 +142,13 @@ impl Pipeline {
         };
         let rows = loaded.network.pool(&[&ids])?.concat();
         self.text_encoder = Some(loaded);
-        tensor(&[ids.len(), self.network.1.caption_width], &rows)
+        tensor(&[ids.len(), self.config.caption_width], &rows)
     }
 
     /// The noise for an image of this width and height: `[channels, height / 8, width / 8]`.
     pub fn noise(&self, [width, height]: [usize; 2], seed: u64) -> Result<Tensor, Error> {
         let side = self.check_size([width, height])?;
-        let shape = [self.network.1.channels, height / side, width / side];
+        let shape = [self.config.channels, height / side, width / side];
         tensor(&shape, &noise::normal(seed, shape.iter().product()))
     }
 
@@ -234,7 +229,7 @@ impl Pipeline {
             .map_err(|cause| Error::Invalid(cause.to_string()))
     }
 
-    /// Returns the pixels on the side of a latent.
+    /// Refuses a size that the networks cannot make. Returns the VAE's scale factor.
     fn check_size(&self, size @ [width, height]: [usize; 2]) -> Result<usize, Error> {
         let side = autoencoder::enlargement(&self.vae);
         let suits = |len: &usize| (1..=MAX_SIDE).contains(len) && len.is_multiple_of(side);
@@ -246,9 +241,9 @@ impl Pipeline {
         )))
     }
 
-    /// Their values, and their height and width.
+    /// The values of some latents, and their height and width.
     fn latents(&self, latents: &Tensor) -> Result<(Vec<f32>, [usize; 2]), Error> {
-        let (channels, side) = (self.network.1.channels, autoencoder::enlargement(&self.vae));
+        let (channels, side) = (self.config.channels, autoencoder::enlargement(&self.vae));
         match *latents.shape() {
             [own, height, width] if own == channels as i64 => {
                 self.check_size([width, height].map(|len| len as usize * side))?;
@@ -261,7 +256,7 @@ impl Pipeline {
     }
 
     fn caption(&self, caption: &Tensor) -> Result<Vec<f32>, Error> {
-        let width = self.network.1.caption_width;
+        let width = self.config.caption_width;
         match *caption.shape() {
             [tokens, own] if own == width as i64 && tokens <= MAX_TOKENS as i64 => {
                 self.runtime.read(caption)
@@ -288,92 +283,11 @@ impl Pipeline {
             }
         };
         let start = Instant::now();
-        let velocity = transformer::velocity(
-            (&mut *loaded.network.0, self.network.1),
-            latents,
-            sigma,
-            caption,
-        )?;
+        let velocity =
+            transformer::velocity((&mut *loaded.network.0, self.config), latents, sigma, caption)?;
         tracing::debug!("the diffusion model took {:.1?}", start.elapsed());
         self.transformer = Some(loaded);
         finite(velocity)
-    }
-
-    fn transformer_plans(&self, rows: usize) -> Result<Vec<Arc<Plan>>, Error> {
-        let ((file, network), tokens) = (&self.network, MAX_TOKENS.next_multiple_of(MULTIPLE));
-        let plan = |stage: Stage| {
-            let own = match stage {
-                Stage::Patches => rows,
-                Stage::Caption => tokens,
-                Stage::Joint => rows + tokens,
-            };
-            let graph = network.graph(file, stage, rows + tokens)?;
-            Ok(self.planner().plan(graph, Role::Prompt, Counts::all(own))?)
-        };
-        transformer::STAGES.into_iter().map(plan).collect()
-    }
-
-    fn decoder_plans(&self, size: [usize; 2]) -> Result<Decoder, Error> {
-        Decoder::new(&self.vae, size, &self.planner(), self.capabilities.buffer_bytes)
-    }
-
-    /// The kernels of the transformer and the VAE for latents of this height and width, if the backend
-    /// compiles them through `language`.
-    #[doc(hidden)]
-    pub fn emit(&self, size: [usize; 2], language: &str) -> Result<Vec<String>, Error> {
-        let plans =
-            [self.transformer_plans(transformer::rows(size))?, self.decoder_plans(size)?.plans]
-                .concat();
-        let kernels = plans.iter().filter_map(|plan| self.backend.emit(plan, language));
-        Ok(kernels.collect::<Result<Vec<_>, _>>()?.concat())
-    }
-
-    fn planner(&self) -> Planner {
-        Planner::new(self.capabilities.clone(), &self.options.disabled)
-    }
-
-    /// The device's memory, if it has a limit.
-    fn room(&self) -> Option<usize> {
-        let limits = self.device().memory.into_iter().chain(self.options.memory_limit);
-        limits.min().map(|bytes| bytes - bytes / RESERVE_PART)
-    }
-
-    /// Unloads the other networks unless all fit, and returns its argument.
-    fn make_room(&mut self, bytes: usize) -> usize {
-        let taken = [
-            self.text_encoder.as_ref().map(|it| it.bytes),
-            self.transformer.as_ref().map(|it| it.bytes),
-            self.decoder.as_ref().map(|it| it.bytes),
-        ];
-        if self.room().is_none_or(|room| taken.iter().flatten().sum::<usize>() + bytes > room) {
-            (self.text_encoder, self.transformer, self.decoder) = (None, None, None);
-        }
-        bytes
-    }
-
-    /// Weights that do not fit even alone are streamed from host memory.
-    fn load(
-        &mut self,
-        name: &str,
-        mut plans: Vec<Arc<Plan>>,
-    ) -> Result<Loaded<Box<dyn Executor>>, Error> {
-        let room = self.room().unwrap_or(usize::MAX);
-        if self.backend.footprint(&plans) > room && self.backend.can_pin() {
-            plans = plans.iter().map(|plan| Placement::streamed(plan)).collect::<Result<_, _>>()?;
-            tracing::warn!(
-                "the {name}'s weights do not fit the device, and are streamed from host memory"
-            );
-        }
-        let bytes = self.make_room(self.backend.footprint(&plans));
-        if bytes > room {
-            return Err(Error::Invalid(format!(
-                "at this size the {name} needs {} MiB, but {} has {} MiB; make a smaller image",
-                bytes >> 20,
-                self.device().name,
-                room >> 20
-            )));
-        }
-        Ok(Loaded { network: self.backend.load(&plans, &|_| ())?, bytes })
     }
 }
 
