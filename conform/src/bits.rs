@@ -1,12 +1,12 @@
 //! Cases for the promises of equal bits, which run whole models against themselves.
 
+use whipcrack_core::Error;
+use whipcrack_runtime::{CacheType, Options, Sampling, Sequence, Session};
+
 use super::families::{
     PROMPT, VOCABULARY, all_logits, blueprint, differing, quantize_cache, session, tokens,
 };
 use super::{Case, Deviation, Subject};
-use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
-use whipcrack_runtime::{CacheType, Options, Sampling, Sequence, Session};
 
 const STEPS: usize = 6;
 
@@ -42,19 +42,15 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("bits/every schedule, llama", |subject| schedules(subject, "llama"))
             .only(|subject| subject.thorough && subject.backend.capabilities().schedules > 1),
         Case::new("bits/every schedule, gemma4", |subject| schedules(subject, "gemma4"))
-            .only(on_a_gpu),
+            .only(Subject::is_gpu),
         Case::new("bits/every schedule, qwen35", |subject| schedules(subject, "qwen35"))
-            .only(on_a_gpu),
+            .only(Subject::is_gpu),
         Case::new("bits/every schedule, gemma4moe", |subject| schedules(subject, "gemma4moe"))
-            .only(on_a_gpu),
+            .only(Subject::is_gpu),
         Case::new("bits/with and without multi-token prediction", prediction)
-            .only(|subject| subject.backend.device().kind != Kind::Software),
+            .only(Subject::is_hardware),
     ];
     lengthy.map(Case::lengthy).into_iter().chain(others).collect()
-}
-
-fn on_a_gpu(subject: &Subject) -> bool {
-    subject.backend.device().kind > Kind::Processor
 }
 
 pub(super) fn differences(expected: &[f32], actual: &[f32]) -> usize {

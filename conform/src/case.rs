@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use whipcrack_backend_cpu::Reference;
-use whipcrack_core::backend::Backend;
-
+use whipcrack_core::Error;
+use whipcrack_core::backend::{Backend, Kind};
 use whipcrack_runtime::probes::{Batch, Harness, Outputs, Probe, relative_error};
 
 use super::{Deviation, Verdict};
-use whipcrack_core::Error;
 
 /// The backend under test, and the passes to leave out.
 pub(super) struct Subject {
@@ -26,6 +25,15 @@ impl Subject {
     pub fn is_reference(&self) -> bool {
         self.backend.device().backend == "reference"
     }
+
+    /// Whether it is anything but a software GPU, on which whole models are slow to compile.
+    pub fn is_hardware(&self) -> bool {
+        self.backend.device().kind != Kind::Software
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.backend.device().kind > Kind::Processor
+    }
 }
 
 /// How far a part may be from the reference's.
@@ -37,6 +45,10 @@ pub(super) struct Tolerance {
 }
 
 impl Tolerance {
+    pub fn relative(limit: f64) -> Self {
+        Self { measure: "relative error", distance: relative_error, limit }
+    }
+
     /// The distance of the worst part.
     fn deviation(self, expected: &Outputs, actual: &Outputs) -> Deviation {
         let distances = expected.iter().zip(actual).map(|(a, b)| (self.distance)(a, b));
@@ -116,8 +128,7 @@ impl Case {
 
 impl From<Probe> for Case {
     fn from(probe: Probe) -> Self {
-        let limit = probe.limit;
-        let tolerance = Tolerance { measure: "relative error", distance: relative_error, limit };
+        let tolerance = Tolerance::relative(probe.limit);
         Self::compared(probe.name.clone(), tolerance, move |subject| {
             probe.run(&*subject.backend, &subject.disabled)
         })

@@ -4,10 +4,9 @@
 //! differs. So the other backends use the first one's experts, and their own picks are judged apart.
 
 use rayon::prelude::*;
+use whipcrack_core::Error;
 use whipcrack_core::backend::Device;
 use whipcrack_core::plan::Role;
-
-use whipcrack_core::Error;
 use whipcrack_runtime::probes::{divergence, relative_error};
 use whipcrack_runtime::{
     BackendChoice, Blueprint, Model, Options, Routes, Sampling, Session, devices,

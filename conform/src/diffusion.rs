@@ -3,13 +3,12 @@
 use std::ops::ControlFlow;
 
 use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::tensor::Bytes;
 use whipcrack_models::tiny::tiny_pipeline;
 use whipcrack_runtime::Options;
 use whipcrack_runtime::diffusion::{Pipeline, Recipe};
-use whipcrack_runtime::probes::{INT8_ERROR, relative_error};
+use whipcrack_runtime::probes::INT8_ERROR;
 use whipcrack_runtime::tensor::Runtime;
 
 use super::bits::differences;
@@ -21,8 +20,7 @@ use super::{Case, Subject};
 const SIZE: [usize; 2] = [46, 38];
 
 pub(super) fn cases() -> Vec<Case> {
-    let tolerance =
-        Tolerance { measure: "relative error", distance: relative_error, limit: INT8_ERROR };
+    let tolerance = Tolerance::relative(INT8_ERROR);
     let in_bands = |subject: &Subject| {
         let (whole, banded) = (stages(subject, None)?, stages(subject, Some(1 << 21))?);
         Ok(differing(differences(&whole.concat(), &banded.concat())))
@@ -30,12 +28,11 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         Case::compared("family/z-image".into(), tolerance, |subject| stages(subject, None))
             .lengthy(),
-        Case::new("bits/an image decoded in bands", in_bands)
-            .only(|subject| subject.backend.device().kind != Kind::Software),
+        Case::new("bits/an image decoded in bands", in_bands).only(Subject::is_hardware),
     ]
 }
 
-/// The way from the noise to the latents, and the image.
+/// The latents minus the noise, and the image.
 fn stages(subject: &Subject, buffer_limit: Option<usize>) -> Result<Vec<Vec<f32>>, Error> {
     let [transformer, text, vae] = tiny_pipeline().map(|bytes| Gguf::from_bytes(Bytes::new(bytes)));
     let mut options = Options::default();
@@ -48,6 +45,6 @@ fn stages(subject: &Subject, buffer_limit: Option<usize>) -> Result<Vec<Vec<f32>
     let latents =
         pipeline.sample(&noise, &caption, None, &recipe, &mut |_, _| ControlFlow::Continue(()))?;
     let (start, end) = (runtime.read::<f32>(&noise)?, runtime.read::<f32>(&latents)?);
-    let way = end.iter().zip(start).map(|(end, start)| end - start).collect();
-    Ok(vec![way, runtime.read(&pipeline.decode(&latents)?)?])
+    let displacement = end.iter().zip(start).map(|(end, start)| end - start).collect();
+    Ok(vec![displacement, runtime.read(&pipeline.decode(&latents)?)?])
 }

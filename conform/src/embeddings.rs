@@ -1,8 +1,7 @@
 //! Cases for embedders: against the reference, and against themselves.
 
 use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
-use whipcrack_runtime::probes::{INT8_ERROR, relative_error};
+use whipcrack_runtime::probes::INT8_ERROR;
 use whipcrack_runtime::{Embedder, Pooling};
 
 use super::bits::differences;
@@ -14,8 +13,7 @@ use super::{Case, Deviation, Subject};
 const LENGTHS: [usize; 9] = [5, 64, 1, 150, 17, 65, 3, 2, 30];
 
 pub(super) fn cases() -> Vec<Case> {
-    let tolerance =
-        Tolerance { measure: "relative error", distance: relative_error, limit: 3.0 * INT8_ERROR };
+    let tolerance = Tolerance::relative(3.0 * INT8_ERROR);
     let family = Case::compared("family/bert".into(), tolerance, |subject| {
         embedder(subject, "bert", 512)?.pool(&texts())
     });
@@ -23,12 +21,11 @@ pub(super) fn cases() -> Vec<Case> {
         let name = format!("bits/embedding alone and packed, {family}");
         Case::new(name, move |subject| packing(subject, family, chunk))
     };
-    let is_hardware = |subject: &Subject| subject.backend.device().kind != Kind::Software;
     vec![
         family.lengthy(),
         packed("bert", 512).lengthy(),
-        packed("qwen3moe", 100).only(is_hardware),
-        packed("gemma4", 70).only(is_hardware),
+        packed("qwen3moe", 100).only(Subject::is_hardware),
+        packed("gemma4", 70).only(Subject::is_hardware),
     ]
 }
 

@@ -75,8 +75,8 @@ fn both_ways<'g>(b: &'g Harness, format: &'static Format, shape: [usize; 3], ids
     b.output(b.input(&[ids.width(), width]).summed_linear(weights, ids));
 }
 
-/// The scores are an input of their own, so that no rounding can change the choice.
-/// A masked expert has no weight. Any other such score spoils its own row, and picks real experts.
+/// A masked expert has no weight. Any other score that is not finite spoils its own row, which
+/// still picks real experts.
 fn not_finite(b: &Harness) {
     const LOW: f32 = f32::NEG_INFINITY;
     let rows = [

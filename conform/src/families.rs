@@ -1,21 +1,27 @@
 //! Cases that run whole models against the reference, and the tools of all that run models.
 
-use whipcrack_core::backend::Kind;
+use whipcrack_core::Error;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::tensor::Bytes;
-
-use super::case::Tolerance;
-use super::{Case, Deviation, Subject, mean_divergence, tiny_model};
-use whipcrack_core::Error;
 use whipcrack_models::families;
 use whipcrack_models::tiny::predictable_model;
 use whipcrack_runtime::devices::DEVICE_TABLES;
 use whipcrack_runtime::probes::Outputs;
 use whipcrack_runtime::{Blueprint, CacheType, Model, Options, Sampling, Session};
 
+use super::case::Tolerance;
+use super::{Case, Deviation, Subject, mean_divergence, tiny_model};
+
 pub(super) const VOCABULARY: usize = 300;
 /// Long enough to cross pages, splits, tiles and windows.
 pub(super) const PROMPT: usize = 150;
+
+/// How far a tiny model's logits may be from the reference's.
+pub(super) const LOGITS_TOLERANCE: Tolerance = Tolerance {
+    measure: "mean KL",
+    distance: |expected, actual| mean_divergence(expected, actual, VOCABULARY),
+    limit: 0.005,
+};
 
 /// In place of a family: a Qwen3.5 whose own drafts are often accepted and often rejected.
 pub(super) const PREDICTABLE: &str = "predictable qwen35";
@@ -36,14 +42,16 @@ const ALIKE: [&str; 11] = [
 ];
 
 pub(super) fn cases() -> Vec<Case> {
-    let distance = |expected: &[f32], actual: &[f32]| mean_divergence(expected, actual, VOCABULARY);
-    let tolerance = Tolerance { measure: "mean KL", distance, limit: 0.005 };
     let case = |architecture: &'static str, variant: &str, change: fn(&mut Options)| {
-        Case::compared(format!("family/{architecture}{variant}"), tolerance, move |subject| {
-            // A variant answers for what its own options cost.
-            let change = if subject.is_reference() { |_: &mut Options| () } else { change };
-            prompt_and_decode(&mut session(subject, architecture, change)?)
-        })
+        Case::compared(
+            format!("family/{architecture}{variant}"),
+            LOGITS_TOLERANCE,
+            move |subject| {
+                // A variant answers for what its own options cost.
+                let change = if subject.is_reference() { |_: &mut Options| () } else { change };
+                prompt_and_decode(&mut session(subject, architecture, change)?)
+            },
+        )
     };
     let variants = [
         case("llama", " with a q8_0 cache", quantize_cache),
@@ -55,7 +63,7 @@ pub(super) fn cases() -> Vec<Case> {
     let names =
         families::DECODERS.iter().map(|family| family.architecture).chain(["mixtral", "gemma4moe"]);
     let plain = names.map(|name| match ALIKE.contains(&name) {
-        true => case(name, "", |_| ()).only(|it| it.backend.device().kind != Kind::Software),
+        true => case(name, "", |_| ()).only(Subject::is_hardware),
         false => case(name, "", |_| ()).lengthy(),
     });
     plain.chain(variants).collect()

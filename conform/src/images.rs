@@ -1,15 +1,13 @@
 //! Cases for prompts with images: against the reference, and against themselves.
 
 use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::tensor::Bytes;
 use whipcrack_runtime::{Blueprint, Event, Model, Options, Projector, Request, Scheduler, Session};
 
 use super::bits::differences;
-use super::case::Tolerance;
-use super::families::{VOCABULARY, differing, session, tokens};
-use super::{Case, Deviation, Subject, mean_divergence, tiny_model, tiny_projector};
+use super::families::{LOGITS_TOLERANCE, VOCABULARY, differing, session, tokens};
+use super::{Case, Deviation, Subject, tiny_model, tiny_projector};
 
 const FAMILIES: [&str; 4] = ["gemma3", "qwen35", "gemma4", "gemma4moe"];
 /// The most tokens of an image, which are more than a page and than a window.
@@ -17,32 +15,34 @@ const IMAGE_TOKENS: usize = 70;
 const STEPS: usize = 4;
 
 pub(super) fn cases() -> Vec<Case> {
-    let distance = |expected: &[f32], actual: &[f32]| mean_divergence(expected, actual, VOCABULARY);
-    let tolerance = Tolerance { measure: "mean KL", distance, limit: 0.005 };
-    let is_hardware = |subject: &Subject| subject.backend.device().kind != Kind::Software;
     let cases = |family: &'static str| {
-        let compared =
-            Case::compared(format!("family/{family} with images"), tolerance, move |subject| {
-                Ok(vec![Viewer::new(subject, family, |_| ())?.logits(&[1, 2])?])
-            });
+        let compared = Case::compared(
+            format!("family/{family} with images"),
+            LOGITS_TOLERANCE,
+            move |subject| Ok(vec![VisionModel::new(subject, family, |_| ())?.logits(&[1, 2])?]),
+        );
         let own = Case::new(
             format!("bits/images in any chunks and from the cache, {family}"),
             move |subject| against_itself(subject, family),
         );
         [
-            if family == FAMILIES[0] { compared.lengthy() } else { compared.only(is_hardware) },
-            own.only(is_hardware),
+            if family == FAMILIES[0] {
+                compared.lengthy()
+            } else {
+                compared.only(Subject::is_hardware)
+            },
+            own.only(Subject::is_hardware),
         ]
     };
     FAMILIES.into_iter().flat_map(cases).collect()
 }
 
-struct Viewer {
+struct VisionModel {
     scheduler: Scheduler<()>,
     projector: Projector,
 }
 
-impl Viewer {
+impl VisionModel {
     fn new(
         subject: &Subject,
         family: &str,
@@ -107,19 +107,19 @@ fn log_probabilities(
 
 /// An image that is encoded twice counts as a difference.
 fn against_itself(subject: &Subject, family: &str) -> Result<Deviation, Error> {
-    let mut small = Viewer::new(subject, family, |options| {
+    let mut small = VisionModel::new(subject, family, |options| {
         options.chunk = 13;
         options.offload.device_layers = Some(0);
         options.offload.largest_chunk = 13;
     })?;
     let mut count = 0;
     for seeds in [[1, 2], [1, 2], [1, 3], [4, 3]] {
-        let expected = Viewer::new(subject, family, |_| ())?.logits(&seeds)?;
+        let expected = VisionModel::new(subject, family, |_| ())?.logits(&seeds)?;
         count += differences(&expected, &small.logits(&seeds)?);
     }
     count += small.scheduler.statistics().images.abs_diff(4) as usize;
     // Text alone is as it is without a projector.
-    let mut blind = Scheduler::new(session(subject, family, |_| ())?);
-    let expected = log_probabilities(&mut blind, Request::new(tokens(0, 30)))?;
+    let mut text_only = Scheduler::new(session(subject, family, |_| ())?);
+    let expected = log_probabilities(&mut text_only, Request::new(tokens(0, 30)))?;
     Ok(differing(count + differences(&expected, &small.logits(&[])?)))
 }

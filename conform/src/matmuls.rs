@@ -2,12 +2,12 @@
 
 use whipcrack_core::formats::{self, F16, F32, Format, IQ3_S, NVFP4, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
 use whipcrack_core::graph::{Dim, Pairing, Shape};
-
-use super::Case;
-use super::case::Cases;
 use whipcrack_runtime::probes::{
     Batch, F16_ERROR, F32_ERROR, Harness, INT8_ERROR, feed_forward, narrow,
 };
+
+use super::Case;
+use super::case::Cases;
 
 pub(super) fn cases() -> Vec<Case> {
     let batches = [Batch::decode(1), Batch::decode(3), Batch::prompt(33)];
@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
             b.output(b.weights(format, &[21, width]).gather(b.ids(|row| 7 * row)));
         });
         cases.push(if format == &Q4_K { gather } else { gather.lengthy() });
-        // These two stand for the formats that are only read.
+        // These two stand for the formats that have no encoder.
         let on_every_path = format.has_encoder() || [&IQ3_S, &NVFP4].contains(&format);
         let limit = if format.quantized().is_some() { INT8_ERROR } else { F16_ERROR };
         cases.extend(batches.map(|batch| {

@@ -1,7 +1,6 @@
 //! Cases that run a model with weights in host memory against the same model on the device.
 
 use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
 use whipcrack_core::formats::{self, Q4_0, Q4_K, Q6_K};
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape};
 use whipcrack_core::plan::{Memory, Role, TRAFFIC};
@@ -44,7 +43,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 pub(super) fn is_card(subject: &Subject) -> bool {
-    subject.backend.can_pin() && subject.backend.device().kind > Kind::Processor
+    subject.backend.can_pin() && subject.is_gpu()
 }
 
 #[derive(Clone, Copy)]

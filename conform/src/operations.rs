@@ -3,10 +3,10 @@
 use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::formats::{BF16, F32};
 use whipcrack_core::graph::{Dim, Element, Op, Pairing, Reduction, Shape};
+use whipcrack_runtime::probes::{Batch, F32_ERROR, Harness};
 
 use super::Case;
 use super::case::Cases;
-use whipcrack_runtime::probes::{Batch, F32_ERROR, Harness};
 
 pub(super) fn cases() -> Vec<Case> {
     let batch = Batch::prompt(5);

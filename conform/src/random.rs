@@ -7,10 +7,10 @@ use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::formats::{self, F32, Format};
 use whipcrack_core::graph::{Dim, Element, Pairing, Reduction, Shape, Value};
 use whipcrack_planner::PASSES;
+use whipcrack_runtime::probes::{Batch, F32_ERROR, Harness, INT8_ERROR};
 
 use super::Verdict;
 use super::case::{Cases, Subject};
-use whipcrack_runtime::probes::{Batch, F32_ERROR, Harness, INT8_ERROR};
 
 const GRAPHS: u64 = 300;
 const MOST_OPERATIONS: usize = 14;
@@ -20,7 +20,7 @@ const WIDTHS: [usize; 4] = [32, 64, 96, 256];
 /// Grows a graph of `[rows, width]` values. Each operation keeps them near one in size and
 /// magnifies no error much, so that one tolerance suits all graphs.
 struct Grower<'g> {
-    bench: &'g Harness,
+    harness: &'g Harness,
     rng: Rng,
     values: Vec<Value<'g>>,
     /// How many more matmuls may quantize their activations.
@@ -43,7 +43,7 @@ impl<'g> Grower<'g> {
         let alike = self.values.iter().filter(|y| y.id != x.id && y.width() == x.width());
         self.rng
             .choice(Vec::from_iter(alike.copied()))
-            .unwrap_or_else(|| self.bench.input(&[x.width()]))
+            .unwrap_or_else(|| self.harness.input(&[x.width()]))
     }
 
     fn matmul(&mut self, x: Value<'g>, width: usize) -> Value<'g> {
@@ -53,11 +53,11 @@ impl<'g> Grower<'g> {
             let fitting = formats::ALL.iter().filter(|it| x.width().is_multiple_of(it.block));
             format = self.rng.choice(Vec::from_iter(fitting)).unwrap();
         }
-        x.linear(self.bench.weights(format, &[width, x.width()]))
+        x.linear(self.harness.weights(format, &[width, x.width()]))
     }
 
     fn operation(&mut self) -> Value<'g> {
-        let (b, x, other) = (self.bench, self.operand(), self.width());
+        let (b, x, other) = (self.harness, self.operand(), self.width());
         let (rows, width) = (b.batch.rows, x.width());
         let (heads, vector) = (|| x.reshape_rows(&[width / 32, 32]), || b.weights(&F32, &[width]));
         let shaped = match self.rng.u8(..20) {
@@ -96,15 +96,16 @@ impl<'g> Grower<'g> {
     }
 }
 
-fn grow(bench: &Harness, seed: u64, quantizations: usize) {
-    let mut grower = Grower { bench, rng: Rng::with_seed(seed), values: Vec::new(), quantizations };
+fn grow(harness: &Harness, seed: u64, quantizations: usize) {
+    let mut grower =
+        Grower { harness, rng: Rng::with_seed(seed), values: Vec::new(), quantizations };
     let width = grower.width();
-    grower.values.push(bench.input(&[width]));
+    grower.values.push(harness.input(&[width]));
     for left in (0..grower.rng.usize(2..=MOST_OPERATIONS)).rev() {
         let value = grower.operation();
         grower.values.push(value);
         if left == 0 || grower.rng.u8(..5) == 0 {
-            bench.output(value);
+            harness.output(value);
         }
     }
 }

@@ -1,14 +1,14 @@
 //! Cases for the sampler: the device against the host, and both against the distribution.
 
+use whipcrack_core::Error;
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape};
 use whipcrack_core::plan::Role;
 use whipcrack_planner::Planner;
+use whipcrack_runtime::Sampling;
+use whipcrack_runtime::sampling::device::{self, Sampler, Stage};
 
 use super::families::{differing, session, tokens};
 use super::{Case, Deviation, Subject};
-use whipcrack_core::Error;
-use whipcrack_runtime::Sampling;
-use whipcrack_runtime::sampling::device::{self, Sampler, Stage};
 
 const GREEDY: Sampling = Sampling::GREEDY;
 
@@ -156,6 +156,8 @@ const WIDTH: usize = 70;
 fn distribution(subject: &Subject, sampling: &Sampling, kept: usize) -> Result<Deviation, Error> {
     const ROWS: usize = 64;
     const SEEDS: u32 = 48;
+    // What a normal variable exceeds once in 10,000 times.
+    const Z_SCORE: f64 = 3.72;
     let g = &Builder::default();
     let ids = |name: &str, rows: Dim| g.state(name, Element::U32, Shape::new(rows, &[]));
     let scores = g.state("scores", Element::F32, Shape::new(Dim::SAMPLED, &[WIDTH]));
@@ -190,6 +192,6 @@ fn distribution(subject: &Subject, sampling: &Sampling, kept: usize) -> Result<D
     // Wilson and Hilferty's approximation of the quantile.
     let freedom = (kept - 1) as f64;
     let spread = 2.0 / (9.0 * freedom);
-    let limit = freedom * (1.0 - spread + 3.72 * spread.sqrt()).powi(3);
+    let limit = freedom * (1.0 - spread + Z_SCORE * spread.sqrt()).powi(3);
     Ok(Deviation { measure: "chi-squared", value, limit })
 }

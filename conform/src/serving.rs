@@ -1,13 +1,13 @@
 //! Cases for the scheduler's promise: a request gets the tokens that it would get alone.
 
+use whipcrack_core::Error;
+use whipcrack_runtime::{Event, Options, Request, Sampling, Scheduler, Statistics};
+
 use super::bits::differences;
 use super::families::{PREDICTABLE, differing, session, tokens};
 use super::offload::is_card;
 use super::split::doubled;
 use super::{Case, Deviation, Subject};
-use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
-use whipcrack_runtime::{Event, Options, Request, Sampling, Scheduler, Statistics};
 
 /// Room for the longest request, and not for two that share nothing.
 const CONTEXT: usize = 320;
@@ -38,7 +38,7 @@ pub(super) fn cases() -> Vec<Case> {
                 ))
             },
         )
-        .only(|subject| subject.backend.device().kind != Kind::Software),
+        .only(Subject::is_hardware),
         Case::new("bits/requests in a crowd with weights in host memory, qwen35moe", |subject| {
             Ok(differing(
                 crowd(subject, "qwen35moe", Drafter::LookupWithOffload, &requests(2, 7))?.0,

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use whipcrack_core::Error;
-use whipcrack_core::backend::Kind;
 use whipcrack_runtime::Options;
 use whipcrack_runtime::devices::Split;
 
@@ -18,7 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new(name, move |subject| against_whole(subject, family))
     };
     let others = ["gemma3", "qwen35moe", "gpt-oss", "lfm2"];
-    let others = others.map(|it| case(it).only(|it| it.backend.device().kind != Kind::Software));
+    let others = others.map(|it| case(it).only(Subject::is_hardware));
     [case("granitemoe").lengthy()].into_iter().chain(others).collect()
 }
 

@@ -1,13 +1,12 @@
 //! Cases for the tensor operators: the examples of their table, and what is too large for one.
 
+use whipcrack_core::Error;
 use whipcrack_core::formats::{F16, Q4_K, Q8_0};
+use whipcrack_models::random::{noise, random_tensor};
+use whipcrack_runtime::probes::{F16_ERROR, F32_ERROR, INT8_ERROR, relative_error};
+use whipcrack_runtime::tensor::{self, DataType, OPERATORS, Operator, Runtime, Tensor};
 
 use super::{Case, Deviation, Subject};
-use whipcrack_core::Error;
-use whipcrack_models::random::{noise, random_tensor};
-use whipcrack_runtime::probes::relative_error;
-use whipcrack_runtime::probes::{F16_ERROR, F32_ERROR, INT8_ERROR};
-use whipcrack_runtime::tensor::{self, DataType, OPERATORS, Operator, Runtime, Tensor};
 
 /// Tensors, each with what it should be.
 type Pairs = Result<Vec<[Tensor; 2]>, Error>;
@@ -52,7 +51,7 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// Products and lookups of weights in their formats, against the same on the host.
+/// Matmuls and gathers of weights in their formats, against the same on the host.
 fn packed() -> Pairs {
     let (rng, mut pairs) = (&mut fastrand::Rng::with_seed(1), Vec::new());
     for (format, rows) in [(&Q4_K, 1), (&F16, 35)] {
