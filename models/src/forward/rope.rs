@@ -16,6 +16,8 @@ use whipcrack_core::Error;
 
 const LONG_FACTORS: &str = "rope_factors_long.weight";
 const DEFAULT_BASE: f32 = 10_000.0;
+/// YaRN's `mscale` is one plus this times the logarithm of the scaling factor.
+const YARN_MSCALE_RATE: f64 = 0.1;
 
 /// How the pairs of a head rotate.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +30,7 @@ pub struct Rope {
     long: Option<(usize, Vec<f64>)>,
 }
 
-/// One pair that stands still, for a model that rotates nothing.
+/// One pair of frequency zero, for a model that rotates nothing.
 impl Default for Rope {
     fn default() -> Self {
         Self { frequencies: vec![0.0], gain: 1.0, long: None }
@@ -58,9 +60,9 @@ impl Rope {
                 let truncate = keys.optional("rope.scaling.yarn_truncate")?.unwrap_or(true);
                 rope.yarn(base, factor, context.unwrap_or(trained), rotations, truncate);
                 if let Some(share) = number("rope.scaling.yarn_log_multiplier")? {
-                    // Latent attention rotates a part of each head, and sharpens whole scores instead.
+                    // Latent attention rotates a part of each head, and applies `mscale` to the scores.
                     let is_latent = keys.optional_size("attention.kv_lora_rank")?.is_some();
-                    let kept = 1.0 + 0.1 * share * factor.max(1.0).ln();
+                    let kept = 1.0 + YARN_MSCALE_RATE * share * factor.max(1.0).ln();
                     rope.gain = if is_latent { 1.0 } else { rope.gain / kept };
                 }
             }
@@ -76,7 +78,9 @@ impl Rope {
                 )));
             }
             let pairs = rope.frequencies.iter().zip(divisors.to_f32());
-            Ok(Some(Vec::from_iter(pairs.map(|(speed, divisor)| speed / f64::from(divisor)))))
+            Ok(Some(Vec::from_iter(
+                pairs.map(|(frequency, divisor)| frequency / f64::from(divisor)),
+            )))
         };
         let long = slowed(LONG_FACTORS)?;
         // Llama 3 slows its lowest frequencies by these divisors, and Gemma 4 stops them.
@@ -99,7 +103,7 @@ impl Rope {
 
     /// With no scaling, for the first `size` elements of a head.
     pub fn plain(base: f64, size: usize) -> Result<Self, Error> {
-        if size > MAX_HEAD || !size.is_multiple_of(2) {
+        if size == 0 || size > MAX_HEAD || !size.is_multiple_of(2) {
             return Err(unsupported(&format!("a head of size {size}")));
         }
         let frequency = |pair: usize| base.powf(-2.0 * pair as f64 / size as f64);
@@ -107,12 +111,15 @@ impl Rope {
     }
 
     fn slow(&mut self, divisor: impl Fn(usize) -> f64) {
-        self.frequencies.iter_mut().enumerate().for_each(|(pair, speed)| *speed /= divisor(pair));
+        self.frequencies
+            .iter_mut()
+            .enumerate()
+            .for_each(|(pair, frequency)| *frequency /= divisor(pair));
     }
 
     /// YaRN leaves alone the pairs that rotate more than `rotations[0]` times in the original context,
     /// slows those that rotate fewer than `rotations[1]` times by the whole factor, and blends the two
-    /// in between. `truncate` widens that range to whole pairs. It also sharpens the scores.
+    /// in between. `truncate` widens that range to whole pairs. The gain becomes `mscale`.
     fn yarn(
         &mut self,
         base: f64,
@@ -129,7 +136,7 @@ impl Rope {
             let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
             (1.0 - slowed + slowed / factor).recip()
         });
-        self.gain = 1.0 + 0.1 * factor.max(1.0).ln();
+        self.gain = 1.0 + YARN_MSCALE_RATE * factor.max(1.0).ln();
     }
 
     /// The elements of a head that rotate.

@@ -193,7 +193,7 @@ impl Vision {
     }
 
     /// The most patches in an image.
-    pub fn most_patches(&self) -> usize {
+    fn most_patches(&self) -> usize {
         self.tokens[1] * self.merge.pow(2)
     }
 }
@@ -204,6 +204,15 @@ mod tests {
 
     use super::*;
     use crate::tiny::tiny_projector;
+
+    #[test]
+    fn heads_too_small_to_rotate_are_refused() {
+        for family in ["qwen35", "gemma4"] {
+            let mut file = Gguf::from_bytes(Bytes::new(tiny_projector(family))).unwrap();
+            file.metadata.insert("clip.vision.attention.head_count", 1000_u32);
+            assert!(Vision::read(&file).unwrap().graph(&file).is_err());
+        }
+    }
 
     #[test]
     fn grids_keep_an_image_s_shape_within_the_limits() {
