@@ -3,6 +3,9 @@
 use whipcrack_core::formats::Format;
 use whipcrack_core::tensor::{Bytes, Tensor};
 
+/// The most values that are encoded for one tensor.
+const POOLED_VALUES: usize = 1 << 16;
+
 /// Values of mean zero and deviation `scale`.
 pub fn noise(rng: &mut fastrand::Rng, len: usize, scale: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0 * scale).collect()
@@ -17,7 +20,7 @@ pub fn random_tensor(
     rng: &mut fastrand::Rng,
 ) -> Tensor {
     let (len, block) = (shape.iter().product::<usize>(), format.block);
-    let pooled = len.min(1 << 16);
+    let pooled = len.min(POOLED_VALUES);
     let mut pool = vec![0; format.size_of(pooled)];
     if format.has_encoder() {
         format.encode(&noise(rng, pooled, scale), &mut pool);

@@ -70,7 +70,7 @@ pub fn describe(
 
     config.describe(dialect.activation, experts, keys)?;
     let rotated = (dialect.finish)(&config, &mut weights, keys)?;
-    let divisors = config.rope().describe(rotated, rotated < config.head(), keys)?;
+    let divisors = config.rope().describe(rotated, rotated < config.head_size(), keys)?;
     vocabulary::describe(folder, &json, weights[0].rows(), &mut metadata)?;
     if is_embedder {
         vocabulary::end_as_template(folder, &mut metadata)?;

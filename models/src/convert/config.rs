@@ -66,7 +66,7 @@ impl Keys<'_> {
 
 impl Config {
     /// The size of an attention head.
-    pub fn head(&self) -> usize {
+    pub fn head_size(&self) -> usize {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
     }
 
@@ -74,7 +74,7 @@ impl Config {
     pub fn rotated(&self) -> usize {
         let stated = [self.rope().settings, &self.others].map(|it| &it["partial_rotary_factor"]);
         let share = stated.into_iter().find_map(Value::as_f64).unwrap_or(1.0);
-        (share.min(1.0) * self.head() as f64) as usize
+        (share.min(1.0) * self.head_size() as f64) as usize
     }
 
     /// A field that only some families have.
@@ -87,8 +87,8 @@ impl Config {
     /// The length that a layer's module must have along its outputs, if it has heads.
     pub fn outputs(&self, module: &str) -> Option<usize> {
         match module {
-            "attn_q" => Some(self.head().saturating_mul(self.num_attention_heads.get())),
-            "attn_k" | "attn_v" => Some(self.head().saturating_mul(self.kv_heads())),
+            "attn_q" => Some(self.head_size().saturating_mul(self.num_attention_heads.get())),
+            "attn_k" | "attn_v" => Some(self.head_size().saturating_mul(self.kv_heads())),
             "attn_sinks" => Some(self.num_attention_heads.get()),
             _ => None,
         }
@@ -121,8 +121,8 @@ impl Config {
         keys.set("feed_forward_length", ffn);
         keys.set("attention.head_count", self.num_attention_heads.get());
         keys.set("attention.head_count_kv", self.kv_heads());
-        keys.set("attention.key_length", self.head());
-        keys.set("attention.value_length", self.head());
+        keys.set("attention.key_length", self.head_size());
+        keys.set("attention.value_length", self.head_size());
         keys.set("attention.layer_norm_rms_epsilon", self.rms_norm_eps);
         if let Some(experts) = experts {
             experts.describe(keys);

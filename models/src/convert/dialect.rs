@@ -76,7 +76,7 @@ pub static PLAIN: Dialect = Dialect {
     check: |_| Ok(()),
     finish: |config, _, keys| {
         keys.set("context_length", config.unwindowed_context());
-        Ok(config.head())
+        Ok(config.head_size())
     },
 };
 

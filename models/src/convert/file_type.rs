@@ -13,7 +13,7 @@ use whipcrack_core::gguf::Metadata;
 
 use super::{Error, Weight};
 
-/// Matrices with one of these in their name are small and delicate, and stay as they are.
+/// Matrices with one of these in their name are small and sensitive, and keep their format.
 const KEPT: &[&str] = &[
     "_norm",
     "per_layer_model_proj",
@@ -34,7 +34,7 @@ pub enum FileType {
     F32,
     /// Half precision.
     F16,
-    /// The upper halves of single-precision floats.
+    /// bfloat16.
     BF16,
     /// Q8_0 throughout.
     Q8_0,
@@ -101,14 +101,14 @@ impl FileType {
         let module = module(role);
         let (layer, layers) = model.rank(module, layer);
         // The first and last eighth of the layers, and every third one in between.
-        let favoured =
+        let has_more_bits =
             layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
         let wanted = match (self, module) {
             _ if head && self != Self::Q8_0 => &Q6_K,
             // Beside Mixtral's eight experts, attention is so small that its bits are cheap.
             (_, "attn_k" | "attn_v") if model.experts == 8 => &Q8_0,
             (Self::Q3_K_M | Self::Q4_K_M, "attn_output") if model.experts == 8 => &Q5_K,
-            (Self::Q4_K_M | Self::Q5_K_M, "attn_v" | "ffn_down") if favoured => &Q6_K,
+            (Self::Q4_K_M | Self::Q5_K_M, "attn_v" | "ffn_down") if has_more_bits => &Q6_K,
             // The 70B models share each value head eightfold, which makes its bits cheap.
             (Self::Q3_K_M | Self::Q4_K_M, "attn_v") if layers == 80 && model.experts == 0 => &Q5_K,
             (Self::Q3_K_M, "attn_v") if layer < 2 => &Q5_K,

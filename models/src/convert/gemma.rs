@@ -7,6 +7,7 @@ use super::dialect::{Dialect, PLAIN};
 use super::experts::{Layout, Mixture, Shape};
 use super::rope::Rope;
 use super::{Error, Keys, Weight};
+use crate::families::{gemma2, gemma3};
 
 pub static GEMMA2: Dialect = Dialect {
     defaults: || {
@@ -20,7 +21,7 @@ pub static GEMMA2: Dialect = Dialect {
         if let Some(cap) = config.others["attn_logit_softcapping"].as_f64() {
             keys.set("attn_logit_softcapping", cap as f32);
         }
-        periodic(config, weights, keys, Assumed { global_every: 2, layers_of_27b: 46 })
+        gemma2_or_3(config, weights, keys, ASSUMED_OF_GEMMA2)
     },
     ..GEMMA3
 };
@@ -28,9 +29,7 @@ pub static GEMMA2: Dialect = Dialect {
 pub static GEMMA3: Dialect = Dialect {
     defaults: || gemma_defaults(json!({"sliding_window": 4096, "query_pre_attn_scalar": 256})),
     activation: "gelu_pytorch_tanh",
-    finish: |config, weights, keys| {
-        periodic(config, weights, keys, Assumed { global_every: 6, layers_of_27b: 62 })
-    },
+    finish: |config, weights, keys| gemma2_or_3(config, weights, keys, ASSUMED_OF_GEMMA3),
     ..PLAIN
 };
 
@@ -92,11 +91,11 @@ fn gemma(config: &Config, keys: &mut Keys) -> Result<Vec<bool>, Error> {
     let others = &config.others;
     let default_base = others["rope_local_base_freq"].as_f64().unwrap_or(10_000.0);
     let local = Rope { settings: &config.rope_parameters["sliding_attention"], default_base };
-    let both_ways = &others["use_bidirectional_attention"];
+    let bidirectional = &others["use_bidirectional_attention"];
     if local.kind() != "default"
         || others["attn_logit_softcapping"].is_number() && !keys.has("attn_logit_softcapping")
-        || both_ways == true
-        || both_ways == "all"
+        || bidirectional == true
+        || bidirectional == "all"
     {
         return Err(Error::Unsupported("this variant of Gemma's attention".into()));
     }
@@ -122,8 +121,14 @@ struct Assumed {
     layers_of_27b: usize,
 }
 
-/// A file's norms multiply by their weights, and a checkpoint's by one more.
-fn periodic(
+const ASSUMED_OF_GEMMA2: Assumed =
+    Assumed { global_every: gemma2::GLOBAL_EVERY, layers_of_27b: gemma2::LAYERS_OF_27B };
+const ASSUMED_OF_GEMMA3: Assumed =
+    Assumed { global_every: gemma3::GLOBAL_EVERY, layers_of_27b: gemma3::LAYERS_OF_27B };
+
+/// Refuses a checkpoint that differs from what readers assume. Adds one to the norms' weights, as a
+/// checkpoint's norms multiply by `1 + weight`.
+fn gemma2_or_3(
     config: &Config,
     weights: &mut [Weight],
     keys: &mut Keys,
@@ -139,7 +144,7 @@ fn periodic(
     }
     let assumed = match config.num_hidden_layers == layers_of_27b {
         true => config.hidden_size / config.num_attention_heads,
-        false => config.head(),
+        false => config.head_size(),
     };
     let stated = &config.others["query_pre_attn_scalar"];
     if stated.as_f64() != Some(assumed as f64) {
@@ -148,7 +153,7 @@ fn periodic(
     for weight in weights.iter_mut().filter(|weight| weight.name.contains("norm.")) {
         weight.map(|gain| gain + 1.0);
     }
-    Ok(config.head())
+    Ok(config.head_size())
 }
 
 /// Versions of transformers state the sizes of unlike layers in different ways, so those are read
@@ -172,7 +177,7 @@ fn gemma4(config: &Config, weights: &mut [Weight], keys: &mut Keys) -> Result<us
     keys.set_each("feed_forward_length", &widths.collect::<Result<Vec<_>, _>>()?);
     for name in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
         keys.set(name, head);
-        keys.set(&format!("{name}_swa"), config.head());
+        keys.set(&format!("{name}_swa"), config.head_size());
     }
     keys.set("attention.sliding_window_pattern", slides);
     keys.set("attention.shared_kv_layers", shared);

@@ -6,7 +6,7 @@ use super::config::Config;
 use super::dialect::{Dialect, PLAIN};
 use super::experts::{Layout, Mixture};
 use super::{Error, Keys, Weight};
-use crate::families::gpt_oss::{LIMIT, SHARPNESS};
+use crate::families::gpt_oss::{SWIGLU_ALPHA, SWIGLU_LIMIT};
 
 pub static GPT_OSS: Dialect = Dialect {
     defaults: || {
@@ -32,7 +32,7 @@ pub static GPT_OSS: Dialect = Dialect {
 /// A file records neither its activation's constants nor its pattern of layers, so they must be
 /// those that readers assume.
 fn check(config: &Config) -> Result<(), Error> {
-    for (name, assumed) in [("swiglu_limit", LIMIT), ("swiglu_alpha", SHARPNESS)] {
+    for (name, assumed) in [("swiglu_limit", SWIGLU_LIMIT), ("swiglu_alpha", SWIGLU_ALPHA)] {
         if let Some(stated) = config.others[name].as_f64().filter(|&x| x as f32 != assumed) {
             return Err(Error::Unsupported(format!("a {name} of {stated}")));
         }
@@ -49,5 +49,5 @@ fn check(config: &Config) -> Result<(), Error> {
 
 fn finish(config: &Config, _: &mut [Weight], keys: &mut Keys) -> Result<usize, Error> {
     keys.set("attention.sliding_window", config.sliding_window.unwrap_or(0));
-    Ok(config.head())
+    Ok(config.head_size())
 }

@@ -41,5 +41,5 @@ fn finish(config: &Config, _: &mut [Weight], keys: &mut Keys) -> Result<usize, E
         let factor = factor.filter(|&factor| factor > 0.0 && factor.is_finite());
         keys.set(key, factor.ok_or_else(|| Error::Unsupported(format!("{stated} as {name}")))?);
     }
-    Ok(config.head())
+    Ok(config.head_size())
 }

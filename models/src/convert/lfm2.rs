@@ -44,5 +44,5 @@ fn finish(config: &Config, weights: &mut [Weight], keys: &mut Keys) -> Result<us
         taps.shape = vec![taps.rows(), taps.width()];
         taps.map(|weight| weight);
     }
-    Ok(config.head())
+    Ok(config.head_size())
 }

@@ -18,6 +18,7 @@ mod gpt_oss;
 mod granite;
 mod lfm2;
 mod pooling;
+mod pre_tokenizer;
 mod qwen35;
 mod rope;
 mod source;

@@ -121,8 +121,8 @@ fn finish(config: &Config, weights: &mut [Weight], keys: &mut Keys) -> Result<us
         Deserialize::deserialize(&rope["mrope_section"]).unwrap_or([11, 11, 10]);
     keys.set("rope.dimension_sections", vec![time, height, width, 0_i32]);
     let share = rope["partial_rotary_factor"].as_f64().unwrap_or(settings.partial_rotary_factor);
-    match (share * config.head() as f64) as usize {
-        rotated if (2..=config.head()).contains(&rotated) && rotated.is_multiple_of(2) => {
+    match (share * config.head_size() as f64) as usize {
+        rotated if (2..=config.head_size()).contains(&rotated) && rotated.is_multiple_of(2) => {
             Ok(rotated)
         }
         _ => Err(Error::Unsupported(format!("a partial_rotary_factor of {share}"))),
@@ -164,7 +164,7 @@ impl Settings {
 
 /// Each head of the query's projection has a gate.
 fn check_attention(config: &Config, layer: &mut Layer) -> Result<(), Error> {
-    let (head, width) = (config.head(), layer.width);
+    let (head, width) = (config.head_size(), layer.width);
     let [queries, keys] = [config.num_attention_heads.get(), config.kv_heads()]
         .map(|heads| heads.saturating_mul(head));
     layer.find("attn_q", &[queries.saturating_mul(2), width])?;

@@ -8,6 +8,8 @@ use serde_json::Value;
 use super::{Error, Keys};
 
 const DIVISORS: &str = "rope_freqs.weight";
+/// A divisor so large that its pair does not rotate at any position.
+const NO_ROTATION: f32 = 1e30;
 
 /// The settings of one kind of layer.
 pub struct Rope<'a> {
@@ -27,7 +29,7 @@ impl Rope<'_> {
     }
 
     /// Adds the keys for heads of `head` values, or for that many of a longer head if the family
-    /// rotates only a part. Returns the tensors of divisors that the scaling needs.
+    /// rotates only a part. Rerotations the tensors of divisors that the scaling needs.
     pub fn describe(
         &self,
         head: usize,
@@ -40,13 +42,15 @@ impl Rope<'_> {
         let share = self.number("partial_rotary_factor").unwrap_or(1.0);
         let pairs = (0..head / 2).map(|pair| pair as f64 / (head / 2) as f64);
         match self.kind() {
-            // Only the first pairs turn. A divisor this large stops the others.
+            // Only the first pairs rotate.
             "proportional" => {
                 let factor = self.number("factor").unwrap_or(1.0) as f32;
-                let turning = (share * (head / 2) as f64) as usize;
+                let rotating = (share * (head / 2) as f64) as usize;
                 Ok(vec![(
                     DIVISORS,
-                    (0..head / 2).map(|pair| if pair < turning { factor } else { 1e30 }).collect(),
+                    (0..head / 2)
+                        .map(|pair| if pair < rotating { factor } else { NO_ROTATION })
+                        .collect(),
                 )])
             }
             _ if share != 1.0 && !is_part => {
@@ -61,15 +65,15 @@ impl Rope<'_> {
                 }
                 self.describe_yarn(keys).map(|()| Vec::new())
             }
-            // Pairs that turned often within the trained context keep their frequency, those that
-            // hardly turned are slowed by the whole factor, and those between are blended.
+            // Pairs that rotate often within the trained context keep their frequency, those that
+            // hardly rotate are slowed by the whole factor, and those between are blended.
             "llama3" => {
                 let (trained, factor) = (trained?, self.number("factor")?);
                 let (few, many) =
                     (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
                 let divisor = |place: f64| {
-                    let turns = trained * self.base().powf(-place) / TAU;
-                    let kept = ((turns - few) / (many - few)).clamp(0.0, 1.0);
+                    let rotations = trained * self.base().powf(-place) / TAU;
+                    let kept = ((rotations - few) / (many - few)).clamp(0.0, 1.0);
                     (kept + (1.0 - kept) / factor).recip() as f32
                 };
                 Ok(vec![(DIVISORS, pairs.map(divisor).collect())])
@@ -98,8 +102,8 @@ impl Rope<'_> {
             keys.set("rope.scaling.yarn_truncate", false);
         }
         for end in ["beta_fast", "beta_slow"] {
-            if let Ok(turns) = self.number(end) {
-                keys.set(&format!("rope.scaling.yarn_{end}"), turns as f32);
+            if let Ok(rotations) = self.number(end) {
+                keys.set(&format!("rope.scaling.yarn_{end}"), rotations as f32);
             }
         }
         // A checkpoint's factor replaces YaRN's own, but GGUF's multiplies it.

@@ -163,7 +163,7 @@ impl Renamer<'_> {
             return Err(Error::Inconsistent(format!("lacks {source}.weight")));
         }
         let bias = self.unused.take(&format!("{source}.bias"));
-        let head = self.config.head();
+        let head = self.config.head_size();
         let outputs = self.config.outputs(module).filter(|_| self.dialect.optional.is_empty());
         let most_axes = if module.ends_with("conv1d") || module.ends_with(".conv") { 3 } else { 2 };
         let rename = |(tensor, part): (Source, &str)| {

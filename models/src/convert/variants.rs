@@ -71,7 +71,7 @@ pub static QWEN3VL: Dialect = Dialect {
         keys.set("rope.dimension_sections", Vec::from_iter((0..4).map(section)));
         let stacked = config.others["vision_config"]["deepstack_visual_indexes"].as_array();
         keys.set("n_deepstack_layers", stacked.map_or(0, Vec::len));
-        Ok(config.head())
+        Ok(config.head_size())
     },
     ..PLAIN
 };

@@ -8,61 +8,7 @@ use whipcrack_core::gguf::Metadata;
 
 use super::Error;
 use super::checkpoint::Folder;
-
-/// GGUF names a byte-level tokenizer's way of splitting text. These are the names, each with its
-/// stages as [`stage`] spells them.
-const SPLITTERS: &[(&str, &[&str])] = &[
-    ("gpt-2", &[WORDS]),
-    ("smollm", &[DIGITS, WORDS]),
-    (
-        "llama-bpe",
-        &[concat!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-    ),
-    (
-        "qwen2",
-        &[concat!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
-            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-    ),
-    (
-        "qwen35",
-        &[concat!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-            r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-    ),
-    (
-        "tekken",
-        &[concat!(
-            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}",
-            r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-    ),
-    (
-        "gpt-4o",
-        &[concat!(
-            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-            r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-    ),
-    ("deepseek-llm", &["[\r\n]", ANY, ANY, r"\s+$", ANY, DIGITS]),
-    (
-        "deepseek-v3",
-        &[r"\p{N}{1,3}", "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+", ANY],
-    ),
-];
-/// Stands for a long pattern of a splitter that its other stages identify.
-const ANY: &str = "any";
-const WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const DIGITS: &str = r"\p{N}";
+use super::pre_tokenizer::{self, steps};
 
 /// The roles that a token can have: each one's name in a checkpoint, and in GGUF.
 const ROLES: [(&str, &str); 4] =
@@ -167,7 +113,7 @@ pub fn describe(
         out.insert(key("scores"), scores(bpe, size));
     } else {
         out.insert(key("model"), "gpt2");
-        out.insert(key("pre"), tokenizer.splitter(bpe, &family)?);
+        out.insert(key("pre"), tokenizer.pre_tokenizer_name(bpe, &family)?);
         out.insert(key("merges"), merges());
     }
     for (role, name) in ROLES {
@@ -226,8 +172,9 @@ fn tokens(bpe: &Bpe, added: &[Added], size: usize) -> Result<(Vec<String>, Vec<i
     let added =
         added.iter().filter(|token| token.id < size).map(|Added { id, content: text, special }| {
             // Markers such as `<|fim_prefix|>` are often not flagged, but no user means them as text.
-            let barred = |(open, close)| text.starts_with(open) && text.ends_with(close);
-            let is_control = *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(barred);
+            let is_bracketed = |(open, close)| text.starts_with(open) && text.ends_with(close);
+            let is_control =
+                *special || [("<|", "|>"), ("<｜", "｜>")].into_iter().any(is_bracketed);
             if is_control && !VISIBLE.contains(&text.as_str()) {
                 (*id, text.clone(), Kind::Control)
             } else {
@@ -300,28 +247,16 @@ impl Merge {
 }
 
 impl Tokenizer {
-    /// The name of the way in which text is split before merging.
-    fn splitter(&self, bpe: &Bpe, family: &str) -> Result<&'static str, Error> {
-        let steps = steps(&self.pre_tokenizer, "pretokenizers");
-        let byte_level = steps.iter().any(|step| step["type"] == "ByteLevel");
-        let stages = Vec::from_iter(steps.iter().filter_map(stage));
-        let agrees =
-            |(&found, &known): (&&str, &&str)| found == known || known == ANY && !found.is_empty();
-        let is_own =
-            |known: &[&str]| known.len() == stages.len() && stages.iter().zip(known).all(agrees);
-        match SPLITTERS.iter().find(|(_, known)| byte_level && is_own(known)) {
+    /// The value of `tokenizer.ggml.pre`.
+    fn pre_tokenizer_name(&self, bpe: &Bpe, family: &str) -> Result<&'static str, Error> {
+        Ok(match pre_tokenizer::name(&self.pre_tokenizer)? {
             // Llama 3's name also means that words are taken whole; this one is its pattern alone.
-            Some(("llama-bpe", _)) if !bpe.ignore_merges => Ok("smaug-bpe"),
-            // Granite 3 has StarCoder's vocabulary. GGUF files give it the splitter that it was made
-            // with, under this name, though some checkpoints leave out the stage for digits.
-            Some(("gpt-2" | "smollm", _))
-                if family.starts_with("granite") && !bpe.merges_digits() =>
-            {
-                Ok("refact")
-            }
-            Some((name, _)) => Ok(name),
-            None => Err(Error::Unsupported(format!("the pre-tokenizer {}", self.pre_tokenizer))),
-        }
+            "llama-bpe" if !bpe.ignore_merges => "smaug-bpe",
+            // Granite 3 has StarCoder's vocabulary. GGUF files give it the pre-tokenizer that it was
+            // made with, under this name, though some checkpoints leave out the stage for digits.
+            "gpt-2" | "smollm" if family.starts_with("granite") && !bpe.merges_digits() => "refact",
+            name => name,
+        })
     }
 
     /// Whether a SentencePiece vocabulary puts a space before the text.
@@ -335,7 +270,7 @@ impl Tokenizer {
             || steps(&self.pre_tokenizer, "pretokenizers").iter().any(metaspace)
     }
 
-    /// What a lone text is framed as.
+    /// The post-processor's template for a single text.
     fn template(&self) -> &[Value] {
         let steps = steps(&self.post_processor, "processors");
         steps.iter().find_map(|step| step["single"].as_array()).map_or(&[], Vec::as_slice)
@@ -347,28 +282,4 @@ impl Tokenizer {
             |item: Option<&Value>| item.is_some_and(|item| item["SpecialToken"].is_object());
         (special(self.template().first()), special(self.template().last()))
     }
-}
-
-/// A sequence's steps, listed under `key`, or the one step that stands in its place.
-fn steps<'a>(value: &'a Value, key: &str) -> &'a [Value] {
-    value[key].as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
-}
-
-/// The pattern whose matches a pre-tokenizer's step isolates; `None` if it splits nothing, and
-/// empty if it does something else.
-fn stage(step: &Value) -> Option<&str> {
-    Some(match step["type"].as_str()? {
-        "ByteLevel" if step["add_prefix_space"] == true => "",
-        "ByteLevel" if step["use_regex"] == false => return None,
-        "ByteLevel" => WORDS,
-        "Digits" if step["individual_digits"] == true => DIGITS,
-        // The patterns that are used in this way leave nothing between their matches.
-        "Split"
-            if step["behavior"] == "Isolated"
-                || step["behavior"] == "Removed" && step["invert"] == true =>
-        {
-            step["pattern"]["Regex"].as_str().unwrap_or("")
-        }
-        _ => "",
-    })
 }

@@ -20,7 +20,7 @@ pub struct Weight {
     pub shape: Vec<usize>,
     storage: Storage,
     /// The source's rows that it takes, if not all.
-    half: Option<Half>,
+    alternation: Option<Alternation>,
     /// The order of the output, if it is not the source's.
     pub interleave: Option<Interleave>,
 }
@@ -36,9 +36,9 @@ pub enum Storage {
     Mxfp4 { codes: Bytes, scales: Bytes },
 }
 
-/// One of two tensors that take turns in the source, `run` rows at a time.
+/// One of two tensors whose rows alternate in the source, `run` at a time.
 #[derive(Clone, Copy)]
-struct Half {
+struct Alternation {
     run: usize,
     is_second: bool,
 }
@@ -48,7 +48,7 @@ pub const MXFP4_CODES: usize = 16;
 
 impl Weight {
     pub fn new(name: String, format: &'static Format, shape: Vec<usize>, storage: Storage) -> Self {
-        Self { name, format, shape, storage, half: None, interleave: None }
+        Self { name, format, shape, storage, alternation: None, interleave: None }
     }
 
     /// A tensor as it is, under a new name.
@@ -73,7 +73,7 @@ impl Weight {
         let [first, second] = names;
         [(first, false), (second, true)].map(|(name, is_second)| Self {
             name,
-            half: Some(Half { run, is_second }),
+            alternation: Some(Alternation { run, is_second }),
             ..self.clone()
         })
     }
@@ -105,7 +105,7 @@ impl Weight {
 
     /// As a tensor in memory, which shares the source's bytes if it can. FP8 becomes BF16.
     pub fn into_tensor(self) -> Result<Tensor, Error> {
-        let stored = match (&self.storage, self.half, self.interleave) {
+        let stored = match (&self.storage, self.alternation, self.interleave) {
             (Storage::Rows(parts), None, None) if parts.len() == 1 => Some(&parts[0].tensor),
             _ => None,
         };
@@ -152,7 +152,7 @@ impl Weight {
 
     /// One row before any interleaving.
     fn stored_row(&self, row: usize) -> Vec<u8> {
-        let row = self.half.map_or(row, |half| half.source(row));
+        let row = self.alternation.map_or(row, |alternation| alternation.source(row));
         let (width, size) = (self.width(), self.format.size_of(self.width()));
         let mut bytes = Vec::with_capacity(size);
         match &self.storage {
@@ -204,7 +204,7 @@ impl fmt::Debug for Weight {
     }
 }
 
-impl Half {
+impl Alternation {
     fn source(self, row: usize) -> usize {
         row + (row / self.run + usize::from(self.is_second)) * self.run
     }

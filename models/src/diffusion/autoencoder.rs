@@ -19,7 +19,7 @@ use crate::forward::Visible;
 
 /// The first pixel of a band, which the host writes.
 pub const FIRST: &str = "first";
-/// The latents, which the host writes, and the three places where features take turns.
+/// The latents, which the host writes, and the three buffers that features rotate through.
 pub const FEATURES: [&str; 4] = ["latents", "features 0", "features 1", "features 2"];
 
 /// A diffusion model's latents are `(z - SHIFT) * SCALE`.
@@ -119,7 +119,7 @@ fn band(g: &Builder) -> Value<'_> {
 enum Input<'a> {
     /// It undoes the scale of the latents.
     Latents,
-    /// It takes each pixel for four.
+    /// It upsamples by two, to the nearest neighbour.
     Doubled,
     /// It applies the group norm of this name, and SiLU.
     Normalized(&'a str),
@@ -138,7 +138,7 @@ impl Decoder<'_> {
         self.convolve(&name("conv2"), h, Input::Normalized(&name("norm2")), shortcut)
     }
 
-    /// Three by three, plus any shortcut's features, through its projection if the file has that.
+    /// A 3x3 convolution, plus any shortcut's features, projected if the file has weights for that.
     fn convolve(
         &mut self,
         name: &str,
@@ -188,7 +188,7 @@ impl Decoder<'_> {
         Ok(())
     }
 
-    /// Of every pixel to all, with one head.
+    /// Self-attention over all pixels, with one head.
     fn attention(&mut self, block: &str, x: Features) -> Result<Features, Error> {
         let (g, pixels) = (&Builder::default(), x.height * x.width);
         let (net, name) = (Network { g, file: self.file }, |name: &str| format!("{block}{name}"));

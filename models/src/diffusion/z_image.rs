@@ -19,8 +19,10 @@ pub const TEMPLATE: [&str; 3] = ["<|im_start|>", "user\n", "<|im_end|>\n<|im_sta
 pub const MARK: &str = "x_pad_token";
 
 const EPSILON: f32 = 1e-5;
+/// Of the last norm, which is a layer norm with no weights.
+const FINAL_EPSILON: f32 = 1e-6;
 const ROPE_BASE: f64 = 256.0;
-/// The eighths of a head that turn with the place in the caption, the row and the column.
+/// The eighths of a head that RoPE rotates by the place in the caption, the row and the column.
 const ROPE_EIGHTHS: [usize; 3] = [2, 3, 3];
 const TIME_WIDTH: usize = 256;
 
@@ -138,7 +140,8 @@ impl Transformer {
             Stage::Joint => {
                 let time = time()?;
                 let x = layers.apply("layers", sequence.gather(own), Some(time))?;
-                let normal = (x - x.reduce(Reduction::Sum) / self.width as f32).rms_norm(1e-6);
+                let normal =
+                    (x - x.reduce(Reduction::Sum) / self.width as f32).rms_norm(FINAL_EPSILON);
                 let scale = net.linear("final_layer.adaLN_modulation.1", time.silu())? + 1.0;
                 let output = net.linear("final_layer.linear", normal * scale)?;
                 rows(state::OUTPUT, self.channels * PATCH.pow(2)).assign(output)
@@ -148,8 +151,8 @@ impl Transformer {
     }
 }
 
-/// What the network is told of a noise level: cosines and then sines, of a time that goes from zero
-/// in pure noise to a thousand.
+/// The sinusoidal timestep embedding of a noise level: cosines and then sines, of a time that goes
+/// from zero in pure noise to a thousand.
 pub fn time(sigma: f32) -> Vec<f32> {
     let half = TIME_WIDTH / 2;
     let angle = |n: usize| 1e3 * (1.0 - f64::from(sigma)) * 1e4_f64.powf(-(n as f64) / half as f64);

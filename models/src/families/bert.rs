@@ -36,7 +36,7 @@ fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
     let mut x = model.layer_norm("token_embd_norm", embedded)?;
     for layer in model.layers() {
         let (queries, cache) = (layer.queries(x)?, layer.cache(layer.keys(x)?, layer.values(x)?));
-        let heads = cache.attend_both_ways(queries, (layer.head_size as f32).sqrt().recip());
+        let heads = cache.attend_bidirectional(queries, (layer.head_size as f32).sqrt().recip());
         x = layer.layer_norm("attn_output_norm", x + layer.output(heads)?)?;
         let wide = layer.linear("ffn_up", x, layer.ffn)?.gelu_erf();
         x = layer.layer_norm("layer_output_norm", x + layer.linear("ffn_down", wide, width)?)?;

@@ -1,4 +1,4 @@
-//! DeepSeek-V2 and its heirs, such as GLM-4.7-Flash: multi-head latent attention, and after a few
+//! DeepSeek-V2 and its successors, such as GLM-4.7-Flash: multi-head latent attention, and after a few
 //! dense layers a mixture with shared experts.
 
 use whipcrack_core::Error;
@@ -55,7 +55,7 @@ fn attention<'g>(layer: &Layer<'_, 'g>, x: Value<'g>) -> Result<Value<'g>, Error
     };
     let (key_size, value_size) = (size("attention.key_length")?, size("attention.value_length")?);
     let (plain, scale) =
-        (key_size.saturating_sub(rotated), sharpness(keys)? / (key_size as f32).sqrt());
+        (key_size.saturating_sub(rotated), yarn_mscale_squared(keys)? / (key_size as f32).sqrt());
     let rope = |x: Value<'g>, at| layer.rope(x.slice(2, at..at + rotated), Pairing::Adjacent);
 
     let q = match keys.optional_size("attention.q_lora_rank")? {
@@ -87,7 +87,7 @@ fn attention<'g>(layer: &Layer<'_, 'g>, x: Value<'g>) -> Result<Value<'g>, Error
 }
 
 /// What YaRN multiplies the scores by.
-fn sharpness(keys: Keys) -> Result<f32, Error> {
+fn yarn_mscale_squared(keys: Keys) -> Result<f32, Error> {
     let stretch = keys.optional_factor("rope.scaling.factor")?.unwrap_or(1.0).max(1.0);
     let rate = keys.optional_factor("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
     Ok((1.0 + rate * stretch.ln()).powi(2))

@@ -10,15 +10,18 @@ use crate::forward::{Cache, Forward, Layer, Pattern};
 pub(super) static GEMMA2: Family = Family {
     architecture: "gemma2",
     forward,
-    pattern: Pattern::Windowed { global_every: 2, own_rope: false },
+    pattern: Pattern::Windowed { global_every: GLOBAL_EVERY, own_rope: false },
     mtp: None,
     classes: &["Gemma2ForCausalLM"],
     layer: &[llama::PROJECTIONS, gemma3::NORMS],
     interleaved: &[],
 };
 
+/// One layer in so many sees every position.
+pub(crate) const GLOBAL_EVERY: usize = 2;
+
 /// The 27B model alone scales its scores by the width per head. No key in its file says so.
-const LAYERS_OF_27B: usize = 46;
+pub(crate) const LAYERS_OF_27B: usize = 46;
 
 fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
     gemma3::head(model, gemma3::layers(model, gemma3::embeddings(model)?, attention, Value::gelu)?)

@@ -11,7 +11,7 @@ use whipcrack_core::Error;
 pub(super) static GEMMA3: Family = Family {
     architecture: "gemma3",
     forward,
-    pattern: Pattern::Windowed { global_every: 6, own_rope: true },
+    pattern: Pattern::Windowed { global_every: GLOBAL_EVERY, own_rope: true },
     mtp: None,
     classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
     layer: &[llama::PROJECTIONS, NORMS, qwen3::HEAD_NORMS],
@@ -25,8 +25,11 @@ pub(super) const NORMS: &[(&str, &str)] = &[
     ("post_feedforward_layernorm", "post_ffw_norm"),
 ];
 
+/// One layer in so many sees every position.
+pub(crate) const GLOBAL_EVERY: usize = 6;
+
 /// The 27B model alone scales its scores by the width per head. No key in its file says so.
-const LAYERS_OF_27B: usize = 62;
+pub(crate) const LAYERS_OF_27B: usize = 62;
 
 fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
     let config = model.config;

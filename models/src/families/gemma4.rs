@@ -32,7 +32,7 @@ const PER_LAYER: &[(&str, &str)] = &[
 ];
 
 fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
-    let borrowers = model.keys.optional_size("attention.shared_kv_layers")?.unwrap_or(0);
+    let sharing_layers = model.keys.optional_size("attention.shared_kv_layers")?.unwrap_or(0);
     let mut x = gemma3::embeddings(model)?;
     let inputs = per_layer_inputs(model, x)?;
     // The latest caches of a global and of a sliding layer.
@@ -41,7 +41,7 @@ fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
         let latest = &mut caches[usize::from(layer.state == StateKind::Windowed)];
         let h = layer.norm("attn_norm", x)?;
         let q = layer.rope(layer.norm("attn_q_norm", layer.queries(h)?)?, Pairing::Neox);
-        if layer.index + borrowers < model.config.layers.len() {
+        if layer.index + sharing_layers < model.config.layers.len() {
             *latest = Some(keys_and_values(&layer, h)?);
         }
         let orphan = || Error::Malformed(format!("layer {} has no cache to share", layer.index));
@@ -70,7 +70,7 @@ fn feed_forward<'g>(layer: &Layer<'_, 'g>, x: Value<'g>) -> Result<Value<'g>, Er
     let gain = layer.parameter("ffn_gate_inp.scale", &[width])?;
     let scores =
         layer.scores(x.rms_norm(layer.model.config.epsilon) * gain / (width as f32).sqrt())?;
-    // Here its steps run beside the router's.
+    // Built here, the dense network's steps can run concurrently with the router's.
     let dense = dense()?;
     let route = layer.route(scores)?;
     let h = layer.norm("pre_ffw_norm_2", x)?;

@@ -19,8 +19,8 @@ pub(super) static GPT_OSS: Family = Family {
 };
 
 /// The constants of the experts' activation, which no key records.
-pub(crate) const LIMIT: f32 = 7.0;
-pub(crate) const SHARPNESS: f32 = 1.702;
+pub(crate) const SWIGLU_LIMIT: f32 = 7.0;
+pub(crate) const SWIGLU_ALPHA: f32 = 1.702;
 
 fn forward<'g>(model: &Forward<'g>) -> Result<Value<'g>, Error> {
     let mut x = model.embeddings()?;
@@ -40,6 +40,9 @@ fn attention<'g>(layer: &Layer<'_, 'g>, x: Value<'g>) -> Result<Value<'g>, Error
 }
 
 fn clamped_swiglu<'g>(gate: Value<'g>, up: Value<'g>) -> Value<'g> {
-    let (gate, up) = (gate.zip(Prim::Min, LIMIT), up.zip(Prim::Min, LIMIT).zip(Prim::Max, -LIMIT));
-    gate * (gate * SHARPNESS).sigmoid() * (up + 1.0)
+    let (gate, up) = (
+        gate.zip(Prim::Min, SWIGLU_LIMIT),
+        up.zip(Prim::Min, SWIGLU_LIMIT).zip(Prim::Max, -SWIGLU_LIMIT),
+    );
+    gate * (gate * SWIGLU_ALPHA).sigmoid() * (up + 1.0)
 }

@@ -2,8 +2,8 @@
 
 pub(crate) mod bert;
 pub(crate) mod deepseek2;
-mod gemma2;
-mod gemma3;
+pub(crate) mod gemma2;
+pub(crate) mod gemma3;
 mod gemma4;
 mod glm4;
 pub(crate) mod gpt_oss;

@@ -1,5 +1,5 @@
-//! Qwen2 and Qwen2.5: Llama's equations, with NeoX RoPE. The biases
-//! of its query, key and value projections apply because the file has them.
+//! Qwen2 and Qwen2.5: Llama's equations, with NeoX RoPE. The biases of its query, key and value
+//! projections apply because the file has them.
 
 use whipcrack_core::graph::Pairing;
 

@@ -1,5 +1,5 @@
-//! The language model of Qwen3-VL: Qwen3's equations. Its RoPE deals pairs out to time, height and
-//! width, which in text are all the position.
+//! The language model of Qwen3-VL: Qwen3's equations. Its multi-section RoPE (M-RoPE) gives pairs
+//! to time, height and width, which in text are all the position.
 
 use super::{Family, qwen3};
 

@@ -7,7 +7,7 @@ use super::experts::Experts;
 use super::keys::{Keys, unsupported};
 use super::rope::Rope;
 
-const MOST_LAYERS: usize = 1024;
+const MAX_LAYERS: usize = 1024;
 const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
 const LAYER_NORM_EPSILON: &str = "attention.layer_norm_epsilon";
 
@@ -106,7 +106,7 @@ impl Config {
                 "the file has no weights, only a vocabulary; pass a whole model".into(),
             )
         })?;
-        let blocks = keys.size_up_to("block_count", MOST_LAYERS)?;
+        let blocks = keys.size_up_to("block_count", MAX_LAYERS)?;
         let trailing = keys.optional_size("nextn_predict_layers")?.unwrap_or(0);
         if trailing >= blocks {
             return Err(keys.malformed("nextn_predict_layers", trailing));

@@ -43,36 +43,36 @@ pub struct Route<'g> {
 
 impl<'g> Layer<'_, 'g> {
     /// The layer's experts. Its family's equations need some.
-    pub fn experts(&self) -> Result<Experts, Error> {
+    pub(crate) fn experts(&self) -> Result<Experts, Error> {
         let missing = || self.model.keys.malformed("expert_count", "missing or zero");
         self.model.config.experts.ok_or_else(missing)
     }
 
     /// The router's score for each expert.
-    pub fn scores(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn scores(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.linear("ffn_gate_inp", x, self.experts()?.count)
     }
 
     /// The experts with the highest scores.
-    pub fn pick(&self, scores: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn pick(&self, scores: Value<'g>) -> Result<Value<'g>, Error> {
         let picks = scores.top_k(self.experts()?.used);
         Ok(if self.model.layout.traces_routes { self.trace(scores, picks) } else { picks })
     }
 
     /// Those experts, weighted by the softmax of their scores.
-    pub fn route(&self, scores: Value<'g>) -> Result<Route<'g>, Error> {
+    pub(crate) fn route(&self, scores: Value<'g>) -> Result<Route<'g>, Error> {
         let ids = self.pick(scores)?;
         Ok(Route { ids, weights: scores.take_along(ids).softmax() })
     }
 
     /// The usual mixture: SwiGLU experts, routed by their own input.
-    pub fn moe(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn moe(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.mixture(x, self.route(self.scores(x)?)?, |gate, up| gate.silu() * up)
     }
 
     /// `Σ weight * down(glu(gate x, up x))` over a route's experts, with the scales and biases that the
     /// file has. The weights are applied before `down`, so that its matmul can sum the experts.
-    pub fn mixture(
+    pub(crate) fn mixture(
         &self,
         x: Value<'g>,
         Route { ids, weights }: Route<'g>,
@@ -104,7 +104,7 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// The SwiGLU expert that every token uses, if the file has one.
-    pub fn shared_expert(&self, x: Value<'g>) -> Result<Option<Value<'g>>, Error> {
+    pub(crate) fn shared_expert(&self, x: Value<'g>) -> Result<Option<Value<'g>>, Error> {
         let (keys, each) = (self.model.keys, self.experts()?.ffn);
         let joined = keys.optional_size("expert_shared_count")?.map(|count| count * each);
         let ffn = keys.optional_size("expert_shared_feed_forward_length")?.or(joined);

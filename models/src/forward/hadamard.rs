@@ -7,10 +7,10 @@
 use whipcrack_core::graph::{Element, MAX_HADAMARD, Value};
 use whipcrack_core::packing::UNIT;
 
-/// One of the two halves of a cache.
+/// The keys or the values of a KV cache.
 #[derive(Clone, Copy)]
 pub enum Side {
-    /// What the queries meet.
+    /// What the queries are multiplied by.
     Keys,
     /// What attention averages.
     Values,

@@ -4,7 +4,7 @@ use whipcrack_core::Error;
 use whipcrack_core::gguf::{Array, FromValue, Gguf, Metadata, Value};
 
 /// Far above any real model's, and low enough that products of two fit 64 bits.
-const LARGEST_SIZE: usize = 1 << 24;
+const MAX_SIZE: usize = 1 << 24;
 
 /// The refusal of a kind of model.
 pub fn unsupported(what: &str) -> Error {
@@ -35,13 +35,13 @@ impl<'m> Keys<'m> {
     }
 
     /// A size that stands for none when it is zero or absent.
-    pub fn optional_size(self, name: &str) -> Result<Option<usize>, Error> {
+    pub(crate) fn optional_size(self, name: &str) -> Result<Option<usize>, Error> {
         let size = self.optional(name)?.filter(|&size: &usize| size > 0);
         size.map(|size| self.plausible(name, size)).transpose()
     }
 
     /// A positive number that stands for none when it is zero or absent.
-    pub fn optional_factor(self, name: &str) -> Result<Option<f32>, Error> {
+    pub(crate) fn optional_factor(self, name: &str) -> Result<Option<f32>, Error> {
         match self.optional::<f32>(name)?.filter(|&factor| factor != 0.0) {
             Some(factor) if factor < 0.0 || !factor.is_finite() => {
                 Err(self.malformed(name, factor))
@@ -60,7 +60,7 @@ impl<'m> Keys<'m> {
     }
 
     /// A size that has a limit of its own.
-    pub fn size_up_to(self, name: &str, most: usize) -> Result<usize, Error> {
+    pub(crate) fn size_up_to(self, name: &str, most: usize) -> Result<usize, Error> {
         let size = self.size(name, None)?;
         if size <= most { Ok(size) } else { Err(self.malformed(name, size)) }
     }
@@ -72,7 +72,7 @@ impl<'m> Keys<'m> {
         if rotated <= head_size { Ok(rotated) } else { Err(self.malformed(&name, rotated)) }
     }
 
-    /// A size that is stated once, or for each layer, where it is at `least` zero or one.
+    /// A size that is stated once, or for each layer. A layer's may be zero only if `least` is.
     pub(super) fn by_layer(
         self,
         name: &str,
@@ -113,7 +113,7 @@ impl<'m> Keys<'m> {
     }
 
     fn plausible(self, name: &str, size: usize) -> Result<usize, Error> {
-        if (1..=LARGEST_SIZE).contains(&size) { Ok(size) } else { Err(self.malformed(name, size)) }
+        if (1..=MAX_SIZE).contains(&size) { Ok(size) } else { Err(self.malformed(name, size)) }
     }
 
     /// The refusal of a key's value.

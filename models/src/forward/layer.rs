@@ -27,43 +27,48 @@ impl Deref for Layer<'_, '_> {
 
 impl<'g> Layer<'_, 'g> {
     /// Whether the file has weights of this name.
-    pub fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.model.has(&format!("{}.weight", self.name(name)))
     }
 
     /// A tensor whose name is given whole, with its suffix if it has one.
-    pub fn parameter(&self, name: &str, shape: &[usize]) -> Result<Value<'g>, Error> {
+    pub(crate) fn parameter(&self, name: &str, shape: &[usize]) -> Result<Value<'g>, Error> {
         self.model.constant(&self.name(name), shape)
     }
 
     /// The same, if the file has it.
-    pub fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Value<'g>>, Error> {
+    pub(crate) fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Value<'g>>, Error> {
         self.model.optional(&self.name(name), shape)
     }
 
     /// See [`Forward::gain`].
-    pub fn gain(&self, name: &str, width: usize) -> Result<Value<'g>, Error> {
+    pub(crate) fn gain(&self, name: &str, width: usize) -> Result<Value<'g>, Error> {
         self.model.gain(&self.name(name), width)
     }
 
     /// See [`Forward::norm`].
-    pub fn norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.model.norm(&self.name(name), x)
     }
 
     /// See [`Forward::layer_norm`].
-    pub fn layer_norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn layer_norm(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.model.layer_norm(&self.name(name), x)
     }
 
     /// See [`Forward::linear`].
-    pub fn linear(&self, name: &str, x: Value<'g>, width: usize) -> Result<Value<'g>, Error> {
+    pub(crate) fn linear(
+        &self,
+        name: &str,
+        x: Value<'g>,
+        width: usize,
+    ) -> Result<Value<'g>, Error> {
         self.model.linear(&self.name(name), x, width)
     }
 
     /// Projections of one input, each with its name and width, which a file may hold as the rows of
     /// one `fused` matrix instead.
-    pub fn linears<const N: usize>(
+    pub(crate) fn linears<const N: usize>(
         &self,
         fused: &str,
         x: Value<'g>,
@@ -93,22 +98,27 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// The projection to `[tokens, heads, size]` queries.
-    pub fn queries(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn queries(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.heads(x, 0)
     }
 
     /// The projection to `[tokens, kv_heads, size]` keys.
-    pub fn keys(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn keys(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.heads(x, 1)
     }
 
     /// The projection to `[tokens, kv_heads, size]` values.
-    pub fn values(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn values(&self, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.heads(x, 2)
     }
 
     /// Projects each head of `[tokens, heads, _]` to `size`, by a matrix of its own.
-    pub fn by_head(&self, name: &str, x: Value<'g>, size: usize) -> Result<Value<'g>, Error> {
+    pub(crate) fn by_head(
+        &self,
+        name: &str,
+        x: Value<'g>,
+        size: usize,
+    ) -> Result<Value<'g>, Error> {
         let heads = self.model.config.heads;
         if heads > MAX_SLOTS {
             return Err(unsupported(&format!("latent attention with over {MAX_SLOTS} heads")));
@@ -119,13 +129,13 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// The projection from attention's heads back to the model's width.
-    pub fn output(&self, heads: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn output(&self, heads: Value<'g>) -> Result<Value<'g>, Error> {
         let joined = heads.reshape_rows(&[heads.shape().as_matrix().1]);
         self.linear("attn_output", joined, self.model.config.width)
     }
 
     /// The feed-forward network `down(activation(gate x) * up x)`.
-    pub fn glu(
+    pub(crate) fn glu(
         &self,
         x: Value<'g>,
         activation: fn(Value<'g>) -> Value<'g>,
@@ -142,14 +152,14 @@ impl<'g> Layer<'_, 'g> {
         activation: fn(Value<'g>) -> Value<'g>,
     ) -> Result<Value<'g>, Error> {
         let [gate, up] = ["gate", "up"].map(|name| format!("ffn_{name}{suffix}"));
-        // Where the gate has no matrix, the other's first rows are its.
+        // A file with no gate matrix has the gate's rows first in the up projection.
         let fused = if self.has(&gate) { "" } else { &up };
         let [gate, up] = self.linears(fused, x, [(&gate, ffn), (&up, ffn)])?;
         self.linear(&format!("ffn_down{suffix}"), activation(gate) * up, self.model.config.width)
     }
 
     /// `[tokens, 1]`: each token's dot product with a vector, which a file may hold as one row.
-    pub fn dot(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn dot(&self, name: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         let name = format!("{}.weight", self.name(name));
         let vector = self
             .model
@@ -159,12 +169,12 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// Rotates heads by their tokens' positions.
-    pub fn rope(&self, heads: Value<'g>, pairing: Pairing) -> Value<'g> {
+    pub(crate) fn rope(&self, heads: Value<'g>, pairing: Pairing) -> Value<'g> {
         heads.rope(self.paging().rope, pairing)
     }
 
     /// Adds the batch's keys and values to this layer's cache.
-    pub fn cache(&self, keys: Value<'g>, values: Value<'g>) -> Cache<'g> {
+    pub(crate) fn cache(&self, keys: Value<'g>, values: Value<'g>) -> Cache<'g> {
         let (paging, layout) = (self.paging(), self.model.layout);
         Cache {
             keys: paging.store(self.name("keys"), Side::Keys, layout.key_type, self.kv_heads, keys),
@@ -182,7 +192,7 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// The same for keys that are their own values, and so are stored once.
-    pub fn latent_cache(&self, keys: Value<'g>) -> Cache<'g> {
+    pub(crate) fn latent_cache(&self, keys: Value<'g>) -> Cache<'g> {
         let (paging, layout) = (self.paging(), self.model.layout);
         let keys =
             paging.store(self.name("keys"), Side::Keys, layout.key_type, self.kv_heads, keys);
@@ -190,13 +200,18 @@ impl<'g> Layer<'_, 'g> {
     }
 
     /// A causal convolution of each channel, over this layer's latest inputs.
-    pub fn convolve(&self, name: &str, x: Value<'g>, taps: usize) -> Result<Value<'g>, Error> {
+    pub(crate) fn convolve(
+        &self,
+        name: &str,
+        x: Value<'g>,
+        taps: usize,
+    ) -> Result<Value<'g>, Error> {
         let weights = self.parameter(&format!("{name}.weight"), &[x.width(), taps])?;
         Ok(self.model.recurrent.convolve(&self.name(""), x, weights))
     }
 
     /// The gated delta rule, on this layer's recurrent state.
-    pub fn delta_rule(&self, inputs: DeltaInputs<'g>) -> Value<'g> {
+    pub(crate) fn delta_rule(&self, inputs: DeltaInputs<'g>) -> Value<'g> {
         self.model.recurrent.delta_rule(&self.name(""), inputs)
     }
 

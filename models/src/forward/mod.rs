@@ -117,7 +117,7 @@ impl<'g> Forward<'g> {
     }
 
     /// The layers, in order.
-    pub fn layers(&self) -> impl Iterator<Item = Layer<'_, 'g>> {
+    pub(crate) fn layers(&self) -> impl Iterator<Item = Layer<'_, 'g>> {
         let layers = self.config.layers.iter().enumerate();
         layers.map(|(index, &config)| Layer { model: self, index, config })
     }
@@ -127,8 +127,8 @@ impl<'g> Forward<'g> {
         self.embeddings_with(|rows| rows)
     }
 
-    /// The same after a change, which the rows of images are spared.
-    pub fn embeddings_with(
+    /// The same after a change, which does not apply to the rows of images.
+    pub(crate) fn embeddings_with(
         &self,
         change: impl Fn(Value<'g>) -> Value<'g>,
     ) -> Result<Value<'g>, Error> {
@@ -213,7 +213,7 @@ impl<'g> Forward<'g> {
     }
 
     /// The same, for a family whose last norm has another name.
-    pub fn head_after(&self, norm: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
+    pub(crate) fn head_after(&self, norm: &str, x: Value<'g>) -> Result<Value<'g>, Error> {
         self.last_layer.set(Some(x.id));
         let hidden = self.norm(norm, self.output_rows(x))?;
         self.head_input.set(Some(hidden.id));

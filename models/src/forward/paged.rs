@@ -114,7 +114,7 @@ impl<'g> Cache<'g> {
     }
 
     /// The same over all of each row's text, as an encoder has it.
-    pub fn attend_both_ways(mut self, queries: Value<'g>, scale: f32) -> Value<'g> {
+    pub(crate) fn attend_bidirectional(mut self, queries: Value<'g>, scale: f32) -> Value<'g> {
         self.paging.lasts = self.paging.rows.input(state::ENDS);
         self.attend(queries, scale)
     }

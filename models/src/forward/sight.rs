@@ -12,7 +12,7 @@ use super::{Rows, state};
 pub struct Sight {
     /// The most of them.
     pub most_tokens: usize,
-    /// With multi-section RoPE, the pairs that turn by a token's row and by its column. An image then
+    /// With multi-section RoPE, the pairs that rotate by a token's row and by its column. An image then
     /// takes only as many positions as its longer side has tokens.
     pub sections: Option<[usize; 2]>,
     /// Whether each sees the later ones too, in the layers that see every position.
@@ -50,7 +50,7 @@ impl<'g> Rows<'g> {
             return table.gather(self.positions - lags.gather(self.sequences));
         }
         let axis = |column: usize| match (column / 2 % 3, column / 2 / 3) {
-            (axis @ 1.., turn) if turn < sections[axis - 1] => axis as f32,
+            (axis @ 1.., round) if round < sections[axis - 1] => axis as f32,
             _ => 0.0,
         };
         let axes = Vec::from_iter((0..table.width()).map(axis));

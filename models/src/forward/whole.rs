@@ -18,7 +18,7 @@ pub struct Visible<'g> {
 
 impl<'g> Visible<'g> {
     /// Of `[rows, heads, size]`. The keys and values pass through a cache whose names begin with
-    /// `cache`, in which layers may take turns.
+    /// `cache`, which layers may reuse.
     pub fn attend(
         self,
         cache: &str,

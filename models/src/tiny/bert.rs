@@ -2,7 +2,7 @@
 
 use whipcrack_core::formats::{F16, F32, Q8_0};
 
-use super::{Tensors, WIDTH, metadata};
+use super::{CONTROL, NORMAL, Tensors, WIDTH, metadata};
 
 const LAYERS: usize = 2;
 const CONTEXT: usize = 200;
@@ -10,13 +10,13 @@ const FFN: usize = 384;
 
 /// Its pieces are the printable characters of ASCII.
 pub(super) fn write(vocabulary: usize) -> Vec<u8> {
-    let special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"].map(|text| (text.to_string(), 3));
+    let special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"].map(|text| (text.to_string(), CONTROL));
     let pieces = ('!'..='~').flat_map(|c| [format!("▁{c}"), c.into()]);
-    let pieces = pieces.chain((0..).map(|n| format!("[{n}]"))).map(|text| (text, 1));
+    let pieces = pieces.chain((0..).map(|n| format!("[{n}]"))).map(|text| (text, NORMAL));
     let (tokens, kinds): (Vec<String>, Vec<i32>) =
         special.into_iter().chain(pieces).take(vocabulary.max(192)).unzip();
 
-    let mut file = Tensors { all: Vec::new(), rng: fastrand::Rng::with_seed(1) };
+    let mut file = Tensors::with_seed(1);
     file.add("token_embd.weight", &Q8_0, &[tokens.len(), WIDTH], 1.0);
     file.add("position_embd.weight", &F32, &[CONTEXT, WIDTH], 1.0);
     file.add("token_types.weight", &F32, &[2, WIDTH], 1.0);

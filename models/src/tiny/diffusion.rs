@@ -10,7 +10,7 @@ const CHANNELS: usize = 16;
 /// The bytes of a transformer, a text encoder and a VAE.
 pub fn tiny_pipeline() -> [Vec<u8>; 3] {
     let write = |fill: fn(&mut Tensors)| {
-        let mut file = Tensors { all: Vec::new(), rng: fastrand::Rng::with_seed(3) };
+        let mut file = Tensors::with_seed(3);
         fill(&mut file);
         file.write(&Metadata::default())
     };

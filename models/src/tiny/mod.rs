@@ -24,6 +24,12 @@ const PER_LAYER: usize = 64;
 const DELTA: [usize; 3] = [2, 4, 32];
 const SPECIAL: [&str; 3] = ["<unk>", "<s>", "</s>"];
 
+/// The values of `tokenizer.ggml.token_type`.
+const NORMAL: i32 = 1;
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const BYTE: i32 = 6;
+
 #[derive(Clone, Copy)]
 struct Layer {
     head_size: usize,
@@ -68,9 +74,9 @@ pub fn predictable_model(vocabulary: usize, noise: f32) -> Vec<u8> {
 }
 
 fn write(name: &str, vocabulary: usize, change: impl FnMut(&mut Tensor)) -> Vec<u8> {
-    let bytes = (0..=255).map(|byte: u8| (format!("<0x{byte:02X}>"), 6));
-    let special = SPECIAL.into_iter().map(String::from).zip([2, 3, 3]);
-    let padding = (259..vocabulary).map(|n| (format!("[{n}]"), 1));
+    let bytes = (0..=255).map(|byte: u8| (format!("<0x{byte:02X}>"), BYTE));
+    let special = SPECIAL.into_iter().map(String::from).zip([UNKNOWN, CONTROL, CONTROL]);
+    let padding = (259..vocabulary).map(|n| (format!("[{n}]"), NORMAL));
     let (tokens, kinds): (Vec<String>, Vec<i32>) = special.chain(bytes).chain(padding).unzip();
     let base = experts::dense_base(name).or(variants::base(name)).unwrap_or(name);
     let architecture = if matches!(name, "mixtral" | "gemma4moe") { base } else { name };
@@ -162,7 +168,7 @@ fn keys(architecture: &str, layers: &[Layer]) -> Vec<(&'static str, Value)> {
 fn tensors(architecture: &str, layers: &[Layer], vocabulary: usize) -> Tensors {
     let (gemma, gemma4) = (architecture.starts_with("gemma"), architecture == "gemma4");
     let qwen35 = architecture == "qwen35";
-    let mut file = Tensors { all: Vec::new(), rng: fastrand::Rng::with_seed(1) };
+    let mut file = Tensors::with_seed(1);
     // Gemma scales its embeddings up, and has them for a head too.
     let scale = if gemma { (WIDTH as f32).powf(-0.5) } else { 1.0 };
     file.add("token_embd.weight", &Q4_K, &[vocabulary, WIDTH], scale);
@@ -240,6 +246,10 @@ struct Tensors {
 }
 
 impl Tensors {
+    fn with_seed(seed: u64) -> Self {
+        Self { all: Vec::new(), rng: fastrand::Rng::with_seed(seed) }
+    }
+
     fn write(&self, metadata: &Metadata) -> Vec<u8> {
         let mut file = Vec::new();
         gguf::write(&mut file, metadata, &self.all).expect("memory takes every write");

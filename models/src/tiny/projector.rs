@@ -18,7 +18,7 @@ pub fn tiny_projector(family: &str) -> Vec<u8> {
         "gemma3" => ("gemma3", 14),
         _ => ("gemma4v", 16),
     };
-    let mut file = Tensors { all: Vec::new(), rng: fastrand::Rng::with_seed(2) };
+    let mut file = Tensors::with_seed(2);
     let mut norms = vec![("v.post_ln".to_string(), W), ("mm.soft_emb_norm".into(), W)];
     let mut matrices = vec![("mm.0".to_string(), [4 * W; 2]), ("mm.2".into(), [WIDTH, 4 * W])];
     for layer in 0..LAYERS {

@@ -7,6 +7,9 @@ use whipcrack_core::graph::{Pairing, Value};
 use super::{Encoder, Filter, Tower, Vision};
 use crate::forward::{Keys, Sight};
 
+/// No key records it.
+const ROPE_BASE: f64 = 100.0;
+
 pub(super) static GEMMA4: Encoder = Encoder {
     kind: "gemma4v",
     families: &["gemma4"],
@@ -37,7 +40,7 @@ fn forward<'g>(tower: &Tower<'g>) -> Result<Value<'g>, Error> {
     let table = tower.positions()?;
     let positions = table.gather(column) + table.gather(row + table.rows().factor() / 2);
     let mut x = tower.convolve("v.patch_embd.weight", tower.pixels() * 2.0 - 1.0)? + positions;
-    let (tables, half) = (tower.rotations(100.0)?, tower.head_size() / 2);
+    let (tables, half) = (tower.rotations(ROPE_BASE)?, tower.head_size() / 2);
     for layer in tower.layers() {
         let name = |name: &str| format!("{layer}{name}");
         let h = tower.rms_norm(&name("ln1"), x)?;

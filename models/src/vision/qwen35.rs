@@ -8,6 +8,9 @@ use whipcrack_core::graph::{Pairing, Value};
 use super::{Encoder, Filter, Tower, Vision};
 use crate::forward::{Keys, Sight, unsupported};
 
+/// No key records it.
+const ROPE_BASE: f64 = 10_000.0;
+
 pub(super) static QWEN35: Encoder = Encoder {
     kind: "qwen3vl_merger",
     families: &["qwen35", "qwen35moe"],
@@ -55,7 +58,7 @@ fn forward<'g>(tower: &Tower<'g>) -> Result<Value<'g>, Error> {
     let patches =
         tower.convolve(first, tower.pixels())? + tower.convolve(second, tower.pixels())?;
     let mut x = tower.biased("v.patch_embd", patches) + positions(tower)?;
-    let ([columns, rows], width) = (tower.rotations(10_000.0)?, tower.vision.width);
+    let ([columns, rows], width) = (tower.rotations(ROPE_BASE)?, tower.vision.width);
     let rope = |heads: Value<'g>, table: Value<'g>| heads.rope(table, Pairing::Neox);
     let (table, scale) = (rows.concat(columns, 1), (tower.head_size() as f32).sqrt().recip());
     for layer in tower.layers() {

@@ -99,7 +99,7 @@ impl<'g> Tower<'g> {
         Ok(self.places.map(|place| self.g.constant(&table).gather(place)))
     }
 
-    /// Attention of every patch to all, as one row of heads. The layers take turns in one cache.
+    /// Attention of every patch to all, as one row of heads. The layers reuse one cache.
     pub fn attend(&self, heads: [Value<'g>; 3], scale: f32) -> Value<'g> {
         let (last, capacity) = (self.grid[0] * self.grid[1] - 1_u32, self.vision.most_patches());
         Visible { first: None, last, capacity }
