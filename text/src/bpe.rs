@@ -5,7 +5,7 @@ use whipcrack_core::gguf::Metadata;
 use super::{
     TextError,
     merge::{Merger, Merges, Symbol},
-    split::{Family, Splitter},
+    split::{Family, PreTokenizer},
     vocabulary::Vocabulary,
 };
 
@@ -24,7 +24,7 @@ pub const ALPHABET: [char; 256] = {
 
 pub struct Bpe {
     pub family: &'static Family,
-    splitter: Splitter,
+    pre_tokenizer: PreTokenizer,
     /// Some vocabularies lack the bytes that their training text lacked.
     bytes: [Option<u32>; 256],
     merges: Merges,
@@ -40,14 +40,14 @@ impl Bpe {
 
         let merges = Merges::from_metadata(metadata, vocabulary)?;
         let bytes = ALPHABET.map(|letter| vocabulary.text_token(letter.encode_utf8(&mut [0; 4])));
-        Ok(Self { family, splitter: family.splitter(), bytes, merges })
+        Ok(Self { family, pre_tokenizer: family.pre_tokenizer(), bytes, merges })
     }
 
     /// Appends the tokens of `text`. A byte that has no token is left out.
     pub fn encode(&self, vocabulary: &Vocabulary, text: &str, tokens: &mut Vec<u32>) {
         let mut merger = Merger::default();
         let mut spelling = String::new();
-        self.splitter.split(text, |word| {
+        self.pre_tokenizer.split(text, |word| {
             if self.family.whole_words {
                 spelling.clear();
                 spelling.extend(word.bytes().map(|byte| ALPHABET[usize::from(byte)]));

@@ -72,7 +72,7 @@ impl ChatTemplate {
         messages: &[Message],
     ) -> Result<Vec<u32>, TextError> {
         if messages.iter().any(|message| !message.images.is_empty()) {
-            return Err(image::unseen());
+            return Err(image::no_projector());
         }
         self.encode_context(tokenizer, &context_of(messages), None)
     }

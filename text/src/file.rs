@@ -17,7 +17,7 @@ pub fn read_text(path: &Path) -> Result<String, TextError> {
     decode(File::open(path).and_then(read_bytes), path)
 }
 
-/// The same of standard input.
+/// Like [`read_text`], from standard input.
 #[doc(hidden)]
 pub fn read_standard_input() -> Result<String, TextError> {
     decode(read_bytes(io::stdin()), Path::new("standard input"))

@@ -169,7 +169,7 @@ impl<'a> Parser<'a> {
         Ok(Node::Sequence(nodes))
     }
 
-    /// Nothing at the end of a sequence, which the next rule's head is too.
+    /// `None` at the end of a sequence, which the next rule's `name ::=` also marks.
     fn atom(&mut self, depth: usize) -> Parsed<Option<Node>> {
         self.skip_space();
         let start = self.rest;

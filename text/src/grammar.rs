@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::budget::Budget;
 use super::schema::Normal;
 use super::thinking::Splitter;
-use super::{Piece, TextError, Tokenizer, gbnf, schema};
+use super::{TextError, Tokenizer, gbnf, schema};
 use whipcrack_core::Error;
 
 /// llguidance refills its lexer's fuel only when it computes a mask, and masks are computed only
@@ -26,6 +26,12 @@ const MAX_ITEMS_PER_MASK: usize = 2_000_000;
 
 /// How many distinct relaxations are remembered, so as to log each once.
 const MAX_REPORTS: usize = 1024;
+/// Where such a message is cut, as it quotes the request's own keys.
+const MAX_REPORT_BYTES: usize = 2000;
+
+/// The whitespace that may stand between JSON's tokens. Given no bound, a small model can generate
+/// it forever.
+pub(super) const JSON_WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,40}";
 
 /// A constraint on the text that a request generates. The end of generation is allowed only once
 /// the text is complete.
@@ -65,27 +71,12 @@ impl Grammar {
     }
 
     /// Closes the thinking after this many tokens of it.
-    pub(super) fn limit_thinking(&mut self, left: usize, splitter: Splitter) {
-        self.budget = Some(Budget { left, splitter, forced: Vec::new() }.into());
-        self.spend(None);
-    }
-
-    fn spend(&mut self, token: Option<u32>) {
-        let (Some(budget), trie) = (&mut self.budget, self.tokens.tok_trie()) else { return };
-        let text = String::from_utf8_lossy(token.map_or(&[], |token| trie.token(token)));
-        if token.is_some() && budget.splitter.closer().is_some() {
-            budget.left = budget.left.saturating_sub(1);
-        }
-        text.chars().for_each(|c| budget.splitter.route(c, &mut Piece::default()));
-        budget.forced.pop();
-        let is_due = budget.left == 0 && budget.forced.is_empty() && !text.ends_with('\u{FFFD}');
-        if let Some(closer) = budget.splitter.closer().filter(|_| is_due) {
-            budget.forced = trie.greedy_tokenize(closer.as_bytes()).into_iter().rev().collect();
-        }
+    pub(super) fn limit_thinking(&mut self, tokens: usize, splitter: Splitter) {
+        self.budget = Some(Budget::new(tokens, splitter, self.tokens.tok_trie()).into());
     }
 
     fn forced(&self) -> Option<u32> {
-        self.budget.as_ref()?.forced.last().copied()
+        self.budget.as_ref()?.forced()
     }
 
     /// Compiles a grammar in llguidance's dialect of Lark.
@@ -121,8 +112,8 @@ impl Grammar {
             self.matcher.is_accepting().map_err(failure)
         } else if (token as usize) < self.vocabulary {
             let is_allowed = self.matcher.try_consume_tokens(&[token]).map_err(failure)? == 1;
-            if is_allowed {
-                self.spend(Some(token));
+            if is_allowed && let Some(budget) = &mut self.budget {
+                budget.spend(token, self.tokens.tok_trie());
             }
             Ok(is_allowed)
         } else {
@@ -158,10 +149,8 @@ pub(super) fn answer_rule(schema: &Value, is_strict: bool) -> Result<String, Tex
 
 /// JSON that fits a schema in normal form.
 pub(super) fn json_rule(mut schema: Value) -> String {
-    // Given unbounded whitespace, a small model can generate it forever.
-    let whitespace = r"\x20|\x0A[\x20\x09]{0,40}";
     let options = &mut schema["x-guidance"];
-    (options["whitespace_pattern"], options["lenient"]) = (whitespace.into(), true.into());
+    (options["whitespace_pattern"], options["lenient"]) = (JSON_WHITESPACE.into(), true.into());
     format!("%json {schema}")
 }
 
@@ -174,7 +163,7 @@ pub(super) fn report(subject: &str, relaxed: &[String], is_strict: bool) -> Resu
         return Err(TextError::Schema(format!("in {subject}, {first}; remove it, or `strict`")));
     }
     let message = format!("the schema of {subject} is relaxed: {}", relaxed.join("; "));
-    let message = &message[..message.floor_char_boundary(2000)];
+    let message = &message[..message.floor_char_boundary(MAX_REPORT_BYTES)];
     let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
     if logged.len() == MAX_REPORTS {
         logged.clear();

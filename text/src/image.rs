@@ -34,6 +34,7 @@ impl fmt::Debug for Image {
     }
 }
 
+/// How a conversation's images are written in its text.
 #[derive(Clone, Copy)]
 pub(super) struct Marks {
     pub mark: char,
@@ -92,6 +93,6 @@ pub(super) fn stretches(text: &str, marks: Option<Marks>) -> Result<Vec<Stretch<
 }
 
 /// The refusal of an image for a model that has no projector.
-pub(super) fn unseen() -> TextError {
+pub(super) fn no_projector() -> TextError {
     TextError::Image("the model has no vision projector; give its file with --mmproj".into())
 }

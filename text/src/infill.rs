@@ -24,7 +24,7 @@ pub struct Infill {
     pub limit: Option<usize>,
 }
 
-/// The tokens that a vocabulary has for it.
+/// A vocabulary's fill-in-the-middle tokens.
 pub(super) struct Markers {
     /// Those before the prefix, the suffix and the middle.
     parts: Option<[u32; 3]>,
@@ -81,7 +81,7 @@ impl Infill {
             [&self.prefix, &self.suffix].map(|text| tokenizer.encode_bare(text, false));
         let project = self.project(tokenizer);
 
-        // The suffix is sure of a quarter of the room, and the prefix of the rest.
+        // Beside BOS and the three markers, a quarter of the room is reserved for the suffix.
         let room = self.limit.unwrap_or(usize::MAX).saturating_sub(bos.len() + 3);
         let prefix = last(&prefix, room - suffix.len().min(room / 4));
         let suffix = &suffix[..suffix.len().min(room - prefix.len())];

@@ -157,8 +157,8 @@ impl Family {
         })
     }
 
-    pub fn splitter(&self) -> Splitter {
-        Splitter(self.passes.iter().map(|pass| pass.compile()).collect())
+    pub fn pre_tokenizer(&self) -> PreTokenizer {
+        PreTokenizer(self.passes.iter().map(|pass| pass.compile()).collect())
     }
 }
 
@@ -182,9 +182,9 @@ fn pin_unicode(pattern: &str) -> String {
 }
 
 /// The compiled passes of a [`Family`].
-pub struct Splitter(Vec<Regex>);
+pub struct PreTokenizer(Vec<Regex>);
 
-impl Splitter {
+impl PreTokenizer {
     /// Calls `word` on each word of `text`, in order. Together they are the whole text.
     pub fn split(&self, text: &str, mut word: impl FnMut(&str)) {
         split(&self.0, text, &mut word);
@@ -215,7 +215,10 @@ mod tests {
     /// The words of `text`, with a bar between them.
     fn cut(name: &str, text: &str) -> String {
         let mut words = Vec::new();
-        Family::named(name).unwrap().splitter().split(text, |word| words.push(word.to_owned()));
+        Family::named(name)
+            .unwrap()
+            .pre_tokenizer()
+            .split(text, |word| words.push(word.to_owned()));
         words.join("|")
     }
 

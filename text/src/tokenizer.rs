@@ -138,8 +138,7 @@ impl Tokenizer {
     }
 
     /// The ids of `text`, in which control tokens are parsed. BOS comes first if the vocabulary
-    /// asks for it, and only once if the text starts with it. EOS comes last
-    /// if it asks for both.
+    /// asks for it, and only once if the text starts with it. EOS comes last if it asks for both.
     pub fn encode(&self, text: &str) -> Vec<u32> {
         self.with_special(self.tokens(text, |_| true))
     }

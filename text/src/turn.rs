@@ -185,7 +185,7 @@ impl ChatTemplate {
         if chat.messages.iter().all(|message| message.images.is_empty()) {
             return Ok(None);
         }
-        let frame = chat.image_frame.ok_or_else(image::unseen)?;
+        let frame = chat.image_frame.ok_or_else(image::no_projector)?;
         let parts =
             chat.messages.iter().map(Message::to_json).chain(chat.tools.iter().map(Tool::to_json));
         let mark =
@@ -232,7 +232,7 @@ impl ChatTemplate {
             let shown = |text: String| text.matches(MARK).count() >= marks;
             marks == 0 || self.render_context(tokenizer, &context(&probe)).is_ok_and(shown)
         };
-        // From the least change to the most. The last has no system message, so one is tried.
+        // From the least change to the most. The last has no system message, so one is always tried.
         let (mut refusal, mut tried) = (None, None);
         for (first_demoted, alternates) in
             [usize::MAX, 1, 0].into_iter().flat_map(|first| [(first, false), (first, true)])

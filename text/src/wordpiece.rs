@@ -8,7 +8,7 @@ use super::TextError;
 use super::vocabulary::Vocabulary;
 
 /// A word of more characters is unknown.
-const LONGEST_WORD: usize = 100;
+const MAX_WORD_CHARS: usize = 100;
 /// How a piece is marked that starts a word.
 const START: char = '▁';
 /// The characters that are words by themselves: punctuation, and CJK ideographs.
@@ -63,7 +63,7 @@ impl WordPiece {
 
 /// A word's pieces, if they cover it.
 fn pieces(vocabulary: &Vocabulary, word: &str) -> Option<Vec<u32>> {
-    if word.chars().nth(LONGEST_WORD).is_some() {
+    if word.chars().nth(MAX_WORD_CHARS).is_some() {
         return None;
     }
     let (marked, mut pieces) = (format!("{START}{word}"), Vec::new());

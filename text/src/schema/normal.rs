@@ -37,7 +37,7 @@ const UNSUPPORTED: [&str; 12] = [
     "$dynamicRef",
     "$recursiveRef",
 ];
-/// Finding a place takes a search of the schema.
+/// The most relaxations that are reported, as the JSON pointer to each takes a search of the schema.
 const MAX_NOTES: usize = 16;
 
 static NOTHING: Value = Value::Bool(false);
@@ -69,7 +69,7 @@ impl Normal {
 
     fn new(root: &Value, arguments: Option<&Value>) -> Result<Self, TextError> {
         check_totals(root)?;
-        let mut builder = Builder { root, mends: arguments.is_some(), ..Builder::default() };
+        let mut builder = Builder { root, is_lenient: arguments.is_some(), ..Builder::default() };
         let mut schema = builder.all_of([root].into_iter().chain(arguments))?;
         let mut definitions = Vec::new();
         while let Some(terms) = builder.definitions.get(definitions.len()).cloned() {
@@ -110,8 +110,8 @@ impl Term<'_> {
 #[derive(Default)]
 struct Builder<'a> {
     root: &'a Value,
-    /// Whether what is malformed is relaxed.
-    mends: bool,
+    /// Whether a malformed part is relaxed, instead of being an error.
+    is_lenient: bool,
     /// Terms that include a `$ref` become a definition, so that recursion ends.
     definitions: Vec<Vec<Term<'a>>>,
     indices: HashMap<Vec<(Kind, *const Value)>, usize>,
@@ -342,7 +342,7 @@ impl<'a> Builder<'a> {
     }
 
     fn malformed(&mut self, schema: &Value, keyword: &'static str, fault: String) -> Built<()> {
-        if !self.mends {
+        if !self.is_lenient {
             return Err(TextError::Schema(self.describe(schema, keyword, &fault)));
         }
         self.relax(schema, keyword, &fault);
@@ -364,7 +364,7 @@ impl<'a> Builder<'a> {
 
     fn describe(&self, schema: &Value, keyword: &str, fault: &str) -> String {
         let subject = if keyword.is_empty() { "the value".into() } else { format!("`{keyword}`") };
-        format!("{subject} at #{} {fault}", place(self.root, schema).unwrap_or_default())
+        format!("{subject} at #{} {fault}", pointer_to(self.root, schema).unwrap_or_default())
     }
 }
 
@@ -394,15 +394,14 @@ fn follow<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
 }
 
 /// The JSON pointer to a value that lies within another.
-fn place(within: &Value, sought: &Value) -> Option<String> {
+fn pointer_to(within: &Value, sought: &Value) -> Option<String> {
     match within {
         _ if ptr::eq(within, sought) => Some(String::new()),
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .find_map(|(index, item)| place(item, sought).map(|rest| format!("/{index}{rest}"))),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
+            pointer_to(item, sought).map(|rest| format!("/{index}{rest}"))
+        }),
         Value::Object(members) => members.iter().find_map(|(key, member)| {
-            place(member, sought).map(|rest| format!("/{}{rest}", key.escape_debug()))
+            pointer_to(member, sought).map(|rest| format!("/{}{rest}", key.escape_debug()))
         }),
         _ => None,
     }

@@ -31,6 +31,8 @@ pub(super) const KEYWORDS: [&str; 16] = [
 /// Past either limit, keywords are taken on trust, and a fault shows when the grammar is compiled.
 const MAX_TRIALS: usize = 1024;
 const MAX_TRIAL_BYTES: usize = 8 << 10;
+/// Where llguidance's message is cut, as it may quote a long value.
+const MAX_FAULT_CHARS: usize = 200;
 
 pub(super) type Keywords = Map<String, Value>;
 
@@ -53,7 +55,7 @@ impl Trials {
             // An error in a pattern quotes it first, and gives the cause last.
             let cause = error.root_cause().to_string();
             let line = cause.lines().last().unwrap_or_default();
-            Some(line.trim_start_matches("error: ").chars().take(200).collect())
+            Some(line.trim_start_matches("error: ").chars().take(MAX_FAULT_CHARS).collect())
         };
         self.0.entry(text).or_insert_with(compile).clone()
     }
@@ -78,7 +80,7 @@ impl Trials {
     }
 }
 
-/// A keyword's value in today's form, unless it says nothing.
+/// A keyword's value as JSON Schema 2020-12 writes it, unless it constrains nothing.
 fn valid(schema: &Value, keyword: &str) -> Option<Value> {
     match (keyword, schema.get(keyword)?) {
         ("type", names) => Types::parse(names).map(Types::to_json),

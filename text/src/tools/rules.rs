@@ -13,15 +13,13 @@ use super::format::{Format, Notation, QUOTE, Tags};
 use super::reader::Signature;
 use super::{Tool, strings};
 use crate::TextError;
-use crate::grammar::{json_rule, literal, one_of};
+use crate::grammar::{JSON_WHITESPACE, json_rule, literal, one_of};
 use crate::schema::{self, Normal, Types};
 
 /// The bits of a rule's parameter. Keys beyond so many may repeat.
 const TRACKED_KEYS: usize = 64;
 
-/// Given unbounded whitespace, a small model can generate it forever.
-const JSON_PUNCTUATION: &str = r#"
-SPACE: /(\x20|\x0A[\x20\x09]{0,40})?/
+const JSON_KEY: &str = r#"
 KEY: /([^"\\\x00-\x1F]|\\["\\nrt])*/
 "#;
 const GEMMA_PUNCTUATION: &str = r#"
@@ -99,8 +97,10 @@ impl ToolRules {
         if !separators.is_empty() {
             lark += &format!("SEPARATOR: {}\n", spelled(separators));
         }
-        let is_gemma = format.notation == Notation::Gemma;
-        lark += if is_gemma { GEMMA_PUNCTUATION } else { JSON_PUNCTUATION };
+        lark += &match format.notation {
+            Notation::Gemma => GEMMA_PUNCTUATION.to_owned(),
+            _ => format!("\nSPACE: /({JSON_WHITESPACE})?/{JSON_KEY}"),
+        };
         lark.extend(tools.iter().map(|tool| &*tool.lark));
         lark
     }
