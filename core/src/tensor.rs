@@ -32,9 +32,12 @@ impl Bytes {
         Some(Self { owner: self.owner.clone(), range })
     }
 
-    /// A copy of a part of these bytes, unless they are those of a file that has changed.
+    /// A copy of a part of these bytes, unless `range` does not lie within them or they are those of
+    /// a file that has changed.
     pub fn read(&self, range: Range<usize>) -> Option<Vec<u8>> {
-        let Some(mapping) = self.mapping() else { return self.get(range).map(Vec::from) };
+        // Slicing touches none of the mapped pages.
+        let part = self.get(range.clone())?;
+        let Some(mapping) = self.mapping() else { return Some(part.to_vec()) };
         let mut bytes = vec![0; range.len()];
         mapping.read(self.range.start + range.start, &mut bytes).ok()?;
         (!mapping.has_changed()).then_some(bytes)
@@ -132,5 +135,17 @@ impl Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}{:?}", self.name, self.format.name, self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_read_from_a_file_stays_within_its_slice() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, b"abcdef").unwrap();
+        let middle = crate::file::map(file.path()).unwrap().slice(1..4).unwrap();
+        assert_eq!(middle.read(1..3).unwrap(), b"cd");
+        assert_eq!(middle.read(2..4), None);
     }
 }
