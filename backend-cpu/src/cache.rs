@@ -5,7 +5,11 @@ use whipcrack_core::packing::UNIT;
 
 use crate::memory::View;
 use crate::q8::Unit;
+use crate::simd::math::clamp_to_f16;
 use crate::simd::{Floats, LANES, Simd, lanes};
+
+/// A peak that is smaller counts as zero, since its reciprocal could overflow.
+const MIN_PEAK: f32 = 1e-30;
 
 /// Quantizes whole units of one row, from its element `start` on.
 #[inline(always)]
@@ -16,28 +20,23 @@ pub fn store(simd: impl Simd, view: &View, start: usize, values: &[Floats]) {
         let scale = if bits == 8 {
             let Unit { codes, scale, .. } = Unit::quantize(simd, values);
             view.region.put(at, &codes);
-            saturated(scale)
+            clamp_to_f16(scale)
         } else {
             let (codes, peak) = nibbles(values);
             view.region.put(at, &codes);
-            saturated(peak) / -8.0
+            clamp_to_f16(peak) / -8.0
         };
         view.region.put((row + view.width * bits / 8) / 2 + n, &[f16::from_f32(scale)]);
     }
 }
 
-#[inline(always)]
-fn saturated(x: f32) -> f32 {
-    if x.is_finite() { x.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()) } else { x }
-}
-
-/// A unit's four-bit codes, and its value of the largest size, which takes the level -8.
+/// A unit's four-bit codes, and its value of the largest magnitude, which takes the level -8.
 #[inline(always)]
 fn nibbles(values: &[Floats; UNIT / LANES]) -> ([u32; UNIT / LANES], f32) {
-    // With their signs last, floats order by size, and a NaN wins and spoils the scale.
+    // With their signs last, floats order by magnitude, and a NaN wins and spoils the scale.
     let keys = values.as_flattened().iter().map(|x| x.to_bits().rotate_left(1));
     let peak = f32::from_bits(keys.fold(0, u32::max).rotate_right(1));
-    let factor = if peak.abs() > 1e-30 { -8.0 / peak } else { 0.0 };
+    let factor = if peak.abs() > MIN_PEAK { -8.0 / peak } else { 0.0 };
     let word = |eight: Floats| {
         let code = |i: usize| ((eight[i] * factor + 8.5) as u32).min(15) << shift_of(i);
         lanes(code).into_iter().sum()

@@ -16,6 +16,9 @@ use crate::simd::{Floats, LANES, Simd, lanes};
 /// Rows in a band, but for the last; and so the rows that share each decoding of the weights.
 pub const BAND: usize = 32;
 
+/// The code of the largest magnitude. No code is -128, which the dot products cannot negate.
+const MAX_CODE: f32 = i8::MAX as f32;
+
 /// A unit of activations.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,7 +36,7 @@ impl Unit {
     pub fn quantize(simd: impl Simd, values: &[Floats; UNIT / LANES]) -> Self {
         let magnitudes = values.as_flattened().iter().map(|x| x.abs().to_bits());
         let largest = f32::from_bits(magnitudes.fold(0, u32::max));
-        let (scale, inverse) = (largest / 127.0, (127.0 / largest).min(f32::MAX));
+        let (scale, inverse) = (largest / MAX_CODE, (MAX_CODE / largest).min(f32::MAX));
         let round = |n: usize| simd.mul_add(values[n], [inverse; LANES], [FLOAT_BIAS; LANES]);
         let rounded = [round(0), round(1), round(2), round(3)];
         let whole = |n: usize| simd.add(rounded[n], [-FLOAT_BIAS; LANES]);
@@ -46,8 +49,8 @@ impl Unit {
     /// From a GPU's unit, whose last three words are in an order of its own.
     pub fn from_gpu(words: &[u32; size_of::<Self>() / 4]) -> Self {
         let unit: Self = cast(*words);
-        let halves: [[i8; UNIT / 2]; 2] = cast(unit.codes);
-        let [low, high] = halves.map(|codes| codes.into_iter().map(i32::from).sum::<i32>());
+        let sub_blocks: [[i8; UNIT / 2]; 2] = cast(unit.codes);
+        let [low, high] = sub_blocks.map(|codes| codes.into_iter().map(i32::from).sum::<i32>());
         Self { offsets: [low + high, low, high].map(|sum| -unit.scale * sum as f32), ..unit }
     }
 }

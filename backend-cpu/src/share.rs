@@ -1,6 +1,6 @@
-//! The host's share of a GPU's matvecs, to the GPU's bits.
+//! The host's share of a GPU's matvecs, bit-identical to what the GPU would compute.
 //!
-//! It reads the pinned weights in the GPU's layout, a tile at a time. Integer dot products are exact,
+//! It reads the pinned weights in the GPU's layout, a tile at a time. Integer dot matvecs are exact,
 //! and the floats are rounded and added in the GPU's order.
 
 use std::collections::HashMap;
@@ -18,7 +18,7 @@ use crate::q8::Unit;
 use crate::simd::{Floats, LANES, Portable, Simd};
 use crate::weights::Weights;
 
-/// Threads, and a reader for each format and width of the weights that they share in.
+/// Threads, and a reader for each format and width of the weights that the host has a share of.
 pub struct HostShare {
     pool: Pool<([Scratch; 2], Vec<Floats>)>,
     readers: HashMap<(&'static str, usize), Weights<()>>,
@@ -30,7 +30,7 @@ pub struct Task<'a> {
     pub plan: &'a Plan,
     /// The handover.
     pub handover: &'a Handover,
-    /// That of the matvec's sums.
+    /// The order of the matvec's sums.
     pub order: SumOrder,
     /// The rows of its message.
     pub message: &'a [u32],
@@ -41,11 +41,11 @@ pub struct Task<'a> {
 }
 
 /// Neighbouring tiles, and the rows that they are multiplied by.
-struct Product<'a> {
+struct Matvec<'a> {
     reader: &'a Weights<()>,
     tiles: &'a [u8],
     tile_bytes: usize,
-    /// Unit by unit.
+    /// The first unit of each row, then the second, and so on.
     x: &'a [Unit],
     rows: Range<usize>,
     first_sum: usize,
@@ -84,10 +84,10 @@ impl HostShare {
         let units = |words: &[u32]| Vec::from_iter(words.as_chunks().0.iter().map(Unit::from_gpu));
         let (x, experts): (Vec<Vec<Unit>>, Vec<&[u32]>) =
             rows.map(|(x, experts)| (units(x), experts)).unzip();
-        let together =
+        let all_rows =
             Vec::from_iter((0..x[0].len()).flat_map(|n| x.iter().map(move |row| row[n])));
 
-        let (mut products, mut matrices) = (Vec::new(), Vec::new());
+        let (mut matvecs, mut matrices) = (Vec::new(), Vec::new());
         for HostPart { source, rows, blocks, first_sum } in &handover.parts {
             let (packing, bytes) = (plan[*source].packing(), (task.pinned)(*source));
             let (reader, tile_bytes) = (&self.readers[&key(packing)], packing.tile_bytes);
@@ -95,11 +95,11 @@ impl HostShare {
             if handover.slots == 0 {
                 let first = blocks - blocks * task.share / Handover::WHOLE;
                 let first_sum = first_sum + first * (rows.len() / blocks);
-                products.push(Product {
+                matvecs.push(Matvec {
                     reader,
                     tiles: of(first),
                     tile_bytes,
-                    x: &together,
+                    x: &all_rows,
                     rows: 0..x.len(),
                     first_sum,
                 });
@@ -111,7 +111,7 @@ impl HostShare {
                     let tiles = &of(expert as usize)
                         [packing.size_of(rows.start)..packing.size_of(rows.end)];
                     let first_sum = first_sum + slot * rows.len();
-                    products.push(Product {
+                    matvecs.push(Matvec {
                         reader,
                         tiles,
                         tile_bytes,
@@ -126,7 +126,7 @@ impl HostShare {
         matrices.sort_unstable();
         matrices.dedup();
 
-        let tiles = products
+        let tiles = matvecs
             .iter()
             .flat_map(|it| it.tiles.chunks(it.tile_bytes).enumerate().map(move |tile| (it, tile)));
         let tiles = Vec::from_iter(tiles);
@@ -135,7 +135,7 @@ impl HostShare {
         }
         let sums = Vec::from_iter((0..x.len() * handover.sums).map(|_| AtomicU32::new(0)));
         self.pool.run(tiles.len(), |(scratch, partials), n| {
-            let (Product { reader, x, rows, first_sum, .. }, (number, tile)) = tiles[n];
+            let (Matvec { reader, x, rows, first_sum, .. }, (number, tile)) = tiles[n];
             partials.resize(order.partials * rows.len(), [0.0; LANES]);
             reader.partial_sums(simd, scratch, tile, x, partials);
             for (n, row) in rows.clone().enumerate() {

@@ -38,15 +38,15 @@ pub struct Region<'a> {
 
 /// A backend's two staging buffers. Their copies take effect in order with its runs.
 pub trait Bus {
-    /// Waits for the last copies of one of them, and gives its memory: [`STAGING_BYTES`], or enough
-    /// for all state.
-    fn staged(&mut self, half: usize) -> Result<&mut [u8], Error>;
+    /// Waits for the last copies of buffer 0 or 1, and gives its memory: [`STAGING_BYTES`], or
+    /// enough for all state.
+    fn staged(&mut self, buffer: usize) -> Result<&mut [u8], Error>;
 
-    /// Starts copies from it.
-    fn upload(&mut self, half: usize, regions: &[Region]) -> Result<(), Error>;
+    /// Starts copies from a staging buffer to the device.
+    fn upload(&mut self, buffer: usize, regions: &[Region]) -> Result<(), Error>;
 
-    /// Starts copies into it.
-    fn download(&mut self, half: usize, regions: &[Region]) -> Result<(), Error>;
+    /// Starts copies from the device into a staging buffer.
+    fn download(&mut self, buffer: usize, regions: &[Region]) -> Result<(), Error>;
 }
 
 /// See [`Executor::write_all`](crate::backend::Executor::write_all).
@@ -134,27 +134,27 @@ mod tests {
     /// A device with one state, which counts its copies.
     struct Mock {
         state: Vec<u8>,
-        halves: [Vec<u8>; 2],
+        staging: [Vec<u8>; 2],
         copies: usize,
     }
 
     impl Bus for Mock {
-        fn staged(&mut self, half: usize) -> Result<&mut [u8], Error> {
-            Ok(&mut self.halves[half])
+        fn staged(&mut self, buffer: usize) -> Result<&mut [u8], Error> {
+            Ok(&mut self.staging[buffer])
         }
 
-        fn upload(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        fn upload(&mut self, buffer: usize, regions: &[Region]) -> Result<(), Error> {
             for &Region { offset, staged_at, bytes, .. } in regions {
                 self.state[offset..][..bytes]
-                    .copy_from_slice(&self.halves[half][staged_at..][..bytes]);
+                    .copy_from_slice(&self.staging[buffer][staged_at..][..bytes]);
             }
             self.copies += regions.len();
             Ok(())
         }
 
-        fn download(&mut self, half: usize, regions: &[Region]) -> Result<(), Error> {
+        fn download(&mut self, buffer: usize, regions: &[Region]) -> Result<(), Error> {
             for &Region { offset, staged_at, bytes, .. } in regions {
-                self.halves[half][staged_at..][..bytes]
+                self.staging[buffer][staged_at..][..bytes]
                     .copy_from_slice(&self.state[offset..][..bytes]);
             }
             Ok(())
@@ -164,8 +164,8 @@ mod tests {
     #[test]
     fn spans_longer_than_the_staging_buffers_come_back_whole_in_few_copies() {
         let words = Vec::from_iter(0..STAGING_BYTES as u32 * 5 / 8);
-        let halves = [(); 2].map(|()| vec![0; STAGING_BYTES]);
-        let mut bus = Mock { state: vec![0; 4 * (words.len() + 9)], halves, copies: 0 };
+        let staging = [(); 2].map(|()| vec![0; STAGING_BYTES]);
+        let mut bus = Mock { state: vec![0; 4 * (words.len() + 9)], staging, copies: 0 };
         let spans = [(2, &words[..5]), (7, &words[5..]), (0, &words[8..9])];
         write(&mut bus, spans.map(|(offset, words)| Span { state: "", offset, words }).into())
             .unwrap();

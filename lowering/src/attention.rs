@@ -1,6 +1,6 @@
 //! The geometry of attention: its heads, and for a decode step its splits (flash-decoding).
 
-use whipcrack_core::graph::{Element, PAGE};
+use whipcrack_core::graph::{Element, HEAD_STEP, PAGE};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Attention;
 
@@ -8,8 +8,6 @@ use crate::{Grid, Lowering, SumOrder, Workspace, largest_divisor};
 
 /// The most dimensions of a head whose output one workgroup or subgroup has registers for.
 pub const MAX_SLICE: usize = 128;
-/// Every head size is a multiple of this, the side of a tensor core's tile.
-const HEAD_STEP: usize = 16;
 /// The most query heads that share a workgroup's keys and values.
 const MAX_QUERIES: usize = 8;
 /// The workgroups to launch for each processor, by schedule number.
@@ -22,7 +20,7 @@ pub struct Heads {
     pub size: usize,
     /// Heads of keys and values.
     pub kv_heads: usize,
-    /// Query heads for each of those.
+    /// Query heads for each KV head.
     pub group: usize,
     /// Pages in a row of the page table.
     pub pages: usize,
@@ -98,7 +96,7 @@ pub struct SplitKernel {
     /// The most query heads that a workgroup has room for.
     pub max_queries: usize,
     /// Whether its time grows with its query heads, as it does without tensor cores. Each then
-    /// gets workgroups of its own, in rows so shallow that there are processors for all of those.
+    /// gets workgroups of its own, in rows of so few splits that every workgroup finds a processor.
     pub pays_per_query: bool,
 }
 
@@ -171,6 +169,7 @@ impl Lowering<'_> {
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(positions) + 1));
 
         let slices = heads.width() / slice;
+        // The most splits for which each query can have a processor of its own.
         let shallow = usize::from(kernel.pays_per_query) * self.device.processors / rows / slices;
         let max_queries = if splits <= shallow { 1 } else { kernel.max_queries.min(MAX_QUERIES) };
         let queries = largest_divisor(heads.group, 1, max_queries);

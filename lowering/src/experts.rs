@@ -56,7 +56,7 @@ pub fn routing_constants(matmul: &Matmul) -> [(&'static str, usize); 6] {
         ("IS_SHARD", of(|routing| routing.is_shard().into(), 0)),
         ("RESULTS", results_per_row(matmul)),
         ("RESULTS_PER_INPUT", of(|routing| routing.slots / routing.inputs(), 1)),
-        ("SUMMED_SLOTS", of(|routing| routing.slots / routing.results(), 1)),
+        ("SUMMED_SLOTS", of(Routing::summed_slots, 1)),
     ]
 }
 

@@ -6,8 +6,6 @@ use crate::{Grid, Lowering};
 
 /// So many workgroups keep enough reads in flight to fill PCIe 5, and leave most processors free.
 const WORKGROUPS: usize = 32;
-/// A workgroup's stripe starts on a cache line.
-const LINE_VECTORS: usize = 128 / Fetch::VECTOR_BYTES;
 
 impl Lowering<'_> {
     /// The constants of a fetch, whose workgroups each take a stripe of every block, and its grid.
@@ -16,7 +14,7 @@ impl Lowering<'_> {
         let cached = fetch.cache.as_ref().map_or(0, |&(cache, _)| {
             self.plan[cache].bytes(self.plan.capacity) / Fetch::VECTOR_BYTES / block
         });
-        let stripe = fetch.part.len().div_ceil(WORKGROUPS).next_multiple_of(LINE_VECTORS);
+        let stripe = fetch.part.len().div_ceil(WORKGROUPS).next_multiple_of(Fetch::LINE_VECTORS);
         let constants = [
             ("BLOCKS", fetch.blocks),
             ("BLOCK_VECTORS", block),
@@ -29,7 +27,7 @@ impl Lowering<'_> {
         (constants, Grid::by_rows(fetch.part.len().div_ceil(stripe), self.capacity()))
     }
 
-    /// The most bytes that it takes over the bus.
+    /// The most bytes that a fetch takes over the bus.
     pub fn bus_bytes(&self, fetch: &Fetch) -> usize {
         let chosen = |choice: &Choice| (self.capacity() * choice.slots).min(fetch.blocks);
         fetch.choice.as_ref().map_or(fetch.blocks, chosen) * fetch.part.len() * Fetch::VECTOR_BYTES

@@ -3,7 +3,12 @@
 //! A thread that takes a run computes once what its lanes share, and makes one wide access where
 //! they would make neighbouring ones.
 
+use std::collections::HashMap;
+
 use whipcrack_core::expr::{Expr, Node, Prim, Var};
+
+/// Bounds the strides and multiples that are tracked, so that the product of two fits 32 bits.
+const LIMIT: u32 = 1 << 15;
 
 /// A value that grows evenly from lane to lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +23,7 @@ impl Lanes {
     /// What is known of an expression in runs of `run` columns, a power of two, that start at
     /// multiples of it. [`Var::Acc`] counts as different in each lane.
     pub fn of(expr: &Expr, run: u32) -> Option<Self> {
-        let mut known: std::collections::HashMap<&Expr, Option<Self>> = Default::default();
+        let mut known: HashMap<&Expr, Option<Self>> = HashMap::new();
         for node in Expr::schedule([expr]) {
             let operands: Option<Vec<Self>> = node.operands().iter().map(|x| known[x]).collect();
             known.insert(node, operands.and_then(|operands| Self::step(node, &operands, run)));
@@ -39,16 +44,18 @@ impl Lanes {
             divisor.stride == 0 && x.stride * (run - 1) < x.multiple.min(divisor.multiple)
         };
         match (expr.node(), operands) {
-            (Node::Const(value), _) => shared(1 << value.bits().trailing_zeros().min(15)),
+            (Node::Const(value), _) => {
+                shared(1 << value.bits().trailing_zeros().min(LIMIT.ilog2()))
+            }
             (Node::Var(Var::Col), _) => Some(Self { stride: u32::from(run > 1), multiple: run }),
             (Node::Var(Var::Acc(_)), _) => None,
             (Node::Apply(Prim::Add, _), &[a, b]) => Some(Self {
-                stride: a.stride.checked_add(b.stride).filter(|&stride| stride < 1 << 15)?,
+                stride: a.stride.checked_add(b.stride).filter(|&stride| stride < LIMIT)?,
                 multiple: a.multiple.min(b.multiple),
             }),
             (Node::Apply(Prim::Mul, _), &[a, b]) if constant.is_some() => Some(Self {
-                stride: a.stride.checked_mul(constant?).filter(|&stride| stride < 1 << 15)?,
-                multiple: (a.multiple * b.multiple).min(1 << 15),
+                stride: a.stride.checked_mul(constant?).filter(|&stride| stride < LIMIT)?,
+                multiple: (a.multiple * b.multiple).min(LIMIT),
             }),
             (Node::Apply(Prim::Sub, _), &[a, b]) if b.stride == 0 => {
                 Some(Self { multiple: a.multiple.min(b.multiple), ..a })

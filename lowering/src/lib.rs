@@ -45,7 +45,8 @@ use whipcrack_core::plan::{Matmul, Plan, Step};
 
 /// The threads in most workgroups. Every device allows as many.
 pub const THREADS: usize = 256;
-/// The tiles of rows that a matmul's workgroups go down before they take the next columns.
+/// The tiles of rows that a matmul's workgroups go down before they take the next columns, so that
+/// those in flight share their operands in the L2 cache (CUTLASS's threadblock swizzle).
 const BAND_TILES: usize = 8;
 
 /// One step of a plan, on one device.
@@ -67,7 +68,7 @@ impl Lowering<'_> {
 
     /// A matmul's inner dimension, in [`UNIT`]s.
     pub fn units(&self, matmul: &Matmul) -> usize {
-        let summed = matmul.routing.as_ref().map_or(1, |routing| routing.slots / routing.results());
+        let summed = matmul.routing.as_ref().map_or(1, |routing| routing.summed_slots());
         summed * self.plan[matmul.segments[0].operands[0].weights].width / UNIT
     }
 

@@ -18,7 +18,7 @@ pub struct RowLayout {
     pub threads: usize,
     /// The columns that a workgroup takes. The last of a row may have fewer.
     pub columns: usize,
-    /// One workgroup for each of those.
+    /// One workgroup for every `columns` of each row.
     pub grid: Grid,
 }
 

@@ -1,5 +1,5 @@
-//! The geometry of argmax and of the largest values. Several workgroups each select from a part of a row, and one
-//! then selects among their results. They only compare, so they have no order to keep.
+//! The geometry of argmax and of the largest values. Several workgroups each select from a part of a
+//! row, and one then selects among their results. They only compare, so they have no order to keep.
 
 use whipcrack_core::plan::{ArgMax, Cutoff, Largest};
 

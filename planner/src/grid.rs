@@ -9,6 +9,11 @@ use whipcrack_core::plan::{Kernel, MAX_WORKGROUPS, Plan, RowLoop};
 
 /// The fewest columns that a workgroup takes of a loop without reductions.
 const MIN_RUN: usize = 256;
+/// The columns in a new row of a loop without reductions: few workgroups, and for any 32-bit count
+/// of elements fewer than [`MAX_WORKGROUPS`] rows.
+const FOLDED_COLUMNS: usize = 1 << 17;
+/// The spans in a new row of a loop with reductions: a power of two below [`MAX_WORKGROUPS`].
+const FOLDED_SPANS: usize = 1 << 15;
 
 pub(crate) fn fold(plan: &mut Plan) {
     for step in &mut plan.steps {
@@ -24,7 +29,7 @@ pub(crate) fn fold(plan: &mut Plan) {
         if fits || stores.iter().any(|store| plan.buffers[store.buffer.0].element.is_quantized()) {
             continue;
         }
-        let (old, most) = (*width / len, if elementwise { 1 << 17 } else { 1 << 15 });
+        let (old, most) = (*width / len, if elementwise { FOLDED_COLUMNS } else { FOLDED_SPANS });
         let (spans, new) = (rows * old, most.min(u32::MAX as usize / len));
         let number = Var::Row * new + Var::Col / len;
         // The last row's spare spans repeat the last real one, and store nothing.

@@ -38,25 +38,27 @@ pub fn cut_points(partitions: &[Partition], layers: usize) -> Vec<usize> {
 }
 
 impl<'g> Partition<'g> {
-    /// Studies a graph.
+    /// Analyzes a graph.
     pub fn new(graph: &'g Graph, layer_of: LayerOf) -> Self {
         let own = |id: NodeId| match &graph[id].op {
             Op::Constant(tensor) => layer_of(&tensor.name),
             _ => layer_of(graph.state(id)?.0),
         };
-        let mut study =
+        let mut partition =
             Self { graph, layers: Vec::new(), is_cheap: Vec::new(), last_reader: Vec::new() };
         for (id, node) in graph.nodes() {
             let inputs = node.op.inputs();
             let touched = || inputs.iter().chain([&id]).filter_map(|&id| own(id));
-            study.layers.push(touched().min().zip(touched().max()));
+            partition.layers.push(touched().min().zip(touched().max()));
             let is_costly =
                 node.op.is_effect() || matches!(node.op, Op::Linear(_) | Op::IndexedLinear(_));
-            study.is_cheap.push(!is_costly && inputs.iter().all(|input| study.is_cheap[input.0]));
-            study.last_reader.push(id.0);
-            inputs.iter().for_each(|input| study.last_reader[input.0] = id.0);
+            partition
+                .is_cheap
+                .push(!is_costly && inputs.iter().all(|input| partition.is_cheap[input.0]));
+            partition.last_reader.push(id.0);
+            inputs.iter().for_each(|input| partition.last_reader[input.0] = id.0);
         }
-        study
+        partition
     }
 
     /// The first node of a stage that begins with this layer: where the fewest values cross.
@@ -83,7 +85,7 @@ impl<'g> Partition<'g> {
         let mut stages = Vec::new();
         for bounds in bounds.windows(2) {
             let mut builder =
-                StageBuilder { study: self, graph: Graph::default(), copies: HashMap::new() };
+                StageBuilder { partition: self, graph: Graph::default(), copies: HashMap::new() };
             let (end, mut writes) = (bounds[1], BTreeSet::new());
             for id in (bounds[0]..end).map(NodeId) {
                 let copy = builder.copy(id)?;
@@ -115,20 +117,20 @@ fn crossing_name(id: NodeId) -> String {
 }
 
 struct StageBuilder<'s, 'g> {
-    study: &'s Partition<'g>,
+    partition: &'s Partition<'g>,
     graph: Graph,
     copies: HashMap<NodeId, NodeId>,
 }
 
 impl StageBuilder<'_, '_> {
     fn copy(&mut self, id: NodeId) -> Result<NodeId, Error> {
-        let mut op = self.study.graph[id].op.clone();
+        let mut op = self.partition.graph[id].op.clone();
         for input in op.inputs_mut() {
             *input = match self.copies.get(input) {
                 Some(&copy) => copy,
-                None if self.study.is_cheap[input.0] => self.copy(*input)?,
+                None if self.partition.is_cheap[input.0] => self.copy(*input)?,
                 None => {
-                    let state = self.graph.push(self.study.crossing(*input))?;
+                    let state = self.graph.push(self.partition.crossing(*input))?;
                     *self.copies.entry(*input).or_insert(state)
                 }
             };

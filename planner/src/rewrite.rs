@@ -7,9 +7,9 @@
 use std::collections::BTreeSet;
 
 use whipcrack_core::backend::Capabilities;
-use whipcrack_core::expr::{BufferId, Expr};
+use whipcrack_core::expr::{BufferId, Expr, Var};
 use whipcrack_core::graph::Element;
-use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, Role, RowLoop, Step};
+use whipcrack_core::plan::{Buffer, Home, Kernel, Plan, RowLoop, Step};
 
 /// The most distinct subexpressions in a fused step. A model's steps stay far below; an unrolled
 /// loop of shifted reads would double with each turn.
@@ -77,10 +77,6 @@ impl Fusion<'_> {
         &self.entry(at).0
     }
 
-    pub fn role(&self, at: usize) -> Role {
-        self.step(at).role
-    }
-
     /// The steps before one, the nearest first.
     pub fn before(&self, at: usize) -> impl Iterator<Item = usize> {
         (0..at).rev().filter(|&at| self.steps[at].is_some())
@@ -110,6 +106,20 @@ impl Fusion<'_> {
             Kernel::Rows(rows) if rows.reductions.is_empty() => Some(rows),
             _ => None,
         }
+    }
+
+    /// The step as a row loop with reductions, if it is one.
+    pub fn reducing(&self, at: usize) -> Option<&RowLoop> {
+        match &self.step(at).kernel {
+            Kernel::Rows(rows) if !rows.reductions.is_empty() => Some(rows),
+            _ => None,
+        }
+    }
+
+    /// Whether a step loads from a buffer only at its own row and column.
+    pub fn loads_in_place(&self, at: usize, buffer: BufferId) -> bool {
+        let here = |[row, col]: &[Expr; 2]| row.is(Var::Row) && col.is(Var::Col);
+        self.step(at).kernel.loads().iter().all(|(read, index)| *read != buffer || here(index))
     }
 
     /// The one step that writes all of a temporary.

@@ -1,9 +1,10 @@
-//! Attention over a paged cache, with a running softmax.
+//! Attention over a paged cache, with an online softmax.
 //!
 //! A task takes one KV head, and widens its keys and values once, a block of positions at a time,
 //! for all the queries that share them: those of a few prompt rows, or those of one generated row,
 //! whose positions are then split over several tasks. A second pass joins each row's splits and
-//! runs the epilogue. Blocks lie on absolute positions, and splits depend on the row's own alone.
+//! runs the epilogue. Blocks lie on absolute positions, and a row's splits depend only on
+//! its own position.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,10 +25,10 @@ use crate::simd::{Floats, LANES, Simd, U16s, fold, lanes};
 const BLOCK: usize = 32;
 
 /// The fewest positions in a split.
-const SHORTEST: usize = 2 * PAGE;
+const MIN_SPLIT: usize = 2 * PAGE;
 
 /// The rows in a task, and the most splits of a row.
-fn division(role: Role) -> (usize, usize) {
+fn task_shape(role: Role) -> (usize, usize) {
     match role {
         Role::Prompt => (8, 1),
         Role::Decode => (1, 8),
@@ -47,7 +48,7 @@ pub fn partial_bytes(plan: &Plan) -> usize {
         let heads = plan[attention.queries].width / attention.head_size;
         step.rows.len(plan.capacity)
             * heads
-            * division(step.role).1
+            * task_shape(step.role).1
             * partial_len(attention.head_size)
     };
     plan.steps.iter().map(vectors).max().unwrap_or(0) * size_of::<Floats>()
@@ -104,7 +105,7 @@ impl<S: Simd> Attention<S> {
         let (views, output) = (&context.views, accumulators(1));
         let [queries, keys, values, pages] =
             [a.queries, a.keys, a.values, a.pages].map(|id| views[&id].clone());
-        let (task_rows, splits) = division(role);
+        let (task_rows, splits) = task_shape(role);
         Self {
             simd: context.simd,
             partials: context.partials.clone(),
@@ -136,7 +137,7 @@ impl<S: Simd> Attention<S> {
         let end = position.min(self.pages.width * PAGE - 1) + 1;
         let start = start.clamp(end.saturating_sub(self.window), end - 1);
         let covered = end - start / BLOCK * BLOCK;
-        let per_split = covered.div_ceil(self.splits).next_multiple_of(BLOCK).max(SHORTEST);
+        let per_split = covered.div_ceil(self.splits).next_multiple_of(BLOCK).max(MIN_SPLIT);
         Row { index, sequence, start, end, per_split }
     }
 
@@ -231,7 +232,9 @@ impl<S: Simd> Attention<S> {
         partial: &mut [Floats],
     ) {
         let (simd, size) = (self.simd, query.len());
-        let [sums @ .., total, peak] = partial else { unreachable!("a partial ends with two") };
+        let [sums @ .., total, peak] = partial else {
+            unreachable!("a partial ends with its total and its peak")
+        };
         let mut weights = [[0.0; LANES]; BLOCK / LANES];
         let weights = &mut weights[..seen.end.div_ceil(LANES)];
         for (n, scores) in weights.iter_mut().enumerate() {
@@ -265,8 +268,8 @@ impl<S: Simd> Attention<S> {
             *total = simd.add(*total, weights);
         }
         let (values, weights) = (&values[seen.start * size..], &weights.as_flattened()[seen]);
-        let done = weigh::<8>(simd, weights, values, sums, 0);
-        weigh::<2>(simd, weights, values, sums, done);
+        let done = add_weighted::<8>(simd, weights, values, sums, 0);
+        add_weighted::<2>(simd, weights, values, sums, done);
     }
 
     /// Joins the splits of each of a row's heads, and runs the epilogue.
@@ -307,7 +310,7 @@ impl<S: Simd> Attention<S> {
 /// Adds weighted values to `sums` from vector `at` on, `N` vectors at a time while so many are
 /// left, and returns where it stopped.
 #[inline(always)]
-fn weigh<const N: usize>(
+fn add_weighted<const N: usize>(
     simd: impl Simd,
     weights: &[f32],
     values: &[Floats],

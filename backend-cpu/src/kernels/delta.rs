@@ -22,6 +22,8 @@ use crate::simd::{Floats, LANES, Simd};
 /// Vectors of a line whose sums stay in registers together. The smallest head has so many.
 const STRIP: usize = 4;
 
+const SLOT_IN_RANGE: &str = "the slot is in range";
+
 pub struct DeltaRule<S> {
     simd: S,
     key_heads: usize,
@@ -78,12 +80,12 @@ impl<S: Simd> DeltaRule<S> {
             skeleton.take(size * size + log_width(size)).split_at_mut(size * size);
         let place = |slot: usize| (slot * self.value_heads + head) * size * size;
         let load = |slot: Option<usize>, state: &mut [f32]| match slot {
-            Some(slot) => {
-                state.copy_from_slice(self.states.get(place(slot), size * size).expect(SLOT))
-            }
+            Some(slot) => state
+                .copy_from_slice(self.states.get(place(slot), size * size).expect(SLOT_IN_RANGE)),
             None => state.fill(0.0),
         };
-        let store = |slot: usize, state: &[f32]| self.states.put(place(slot), state).expect(SLOT);
+        let store =
+            |slot: usize, state: &[f32]| self.states.put(place(slot), state).expect(SLOT_IN_RANGE);
         match &self.recurrence {
             Recurrence::Scan { source, target, snapshot, snapshot_rows } => {
                 let [source, target, snapshot, snapshot_rows] =
@@ -106,7 +108,9 @@ impl<S: Simd> DeltaRule<S> {
                 };
                 load((applied > 0).then_some(slot), state);
                 for earlier in applied..position {
-                    update.copy_from_slice(log.get(entry(earlier), log_width(size)).expect(SLOT));
+                    update.copy_from_slice(
+                        log.get(entry(earlier), log_width(size)).expect(SLOT_IN_RANGE),
+                    );
                     self.apply(update, state);
                     if earlier + 1 == settled {
                         store(slot, state);
@@ -114,7 +118,7 @@ impl<S: Simd> DeltaRule<S> {
                 }
                 for n in 0..rows {
                     self.step(hooks, task, first + n, state, update);
-                    log.put(entry(position + n), update).expect(SLOT);
+                    log.put(entry(position + n), update).expect(SLOT_IN_RANGE);
                 }
             }
         }
@@ -165,14 +169,15 @@ impl<S: Simd> DeltaRule<S> {
     fn multiply(&self, state: &[f32], x: &[f32], out: &mut [f32]) {
         let strips: &[[Floats; STRIP]] = cast_slice(state);
         let out: &mut [[Floats; STRIP]] = cast_slice_mut(out);
-        for (strip, per_line) in (0..out.len()).map(|strip| (strip, x.len() / (STRIP * LANES))) {
+        let per_line = x.len() / (STRIP * LANES);
+        for (strip, out) in out.iter_mut().enumerate() {
             let mut sums = [[0.0; LANES]; STRIP];
             for (line, &x) in strips.chunks_exact(per_line).zip(x) {
                 for (sum, &part) in sums.iter_mut().zip(&line[strip]) {
                     *sum = self.simd.mul_add(part, [x; LANES], *sum);
                 }
             }
-            out[strip] = sums;
+            *out = sums;
         }
     }
 
@@ -188,8 +193,6 @@ impl<S: Simd> DeltaRule<S> {
         }
     }
 }
-
-const SLOT: &str = "the slot is in range";
 
 #[inline(always)]
 fn squares(values: &[f32]) -> f32 {

@@ -1,6 +1,6 @@
-//! The router's top-k, and matmuls whose rows choose their weights.
+//! Matmuls whose rows choose their weights.
 //!
-//! A matmul's task is a *strip* of one expert's columns and a band of the pairs that chose it, whose
+//! A task is a *strip* of one expert's columns and a band of the pairs that chose it, whose
 //! inputs it first copies together. If a row's slots are summed, a task takes one row's pairs in turn.
 
 use std::ops::Range;
@@ -8,8 +8,7 @@ use std::slice;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use whipcrack_core::expr::{Expr, Var};
-use whipcrack_core::graph::{Counts, Element, MAX_SLOTS};
+use whipcrack_core::graph::{Counts, Element};
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{self, Fan, Routing};
 
@@ -19,53 +18,8 @@ use crate::memory::{Scratch, View};
 use crate::pool::Pool;
 use crate::program::{Inputs, Program, Run};
 use crate::q8::{self, BAND, Unit};
-use crate::simd::math::exp;
 use crate::simd::{Floats, LANES, Simd};
 use crate::weights::Weights;
-
-pub struct TopK<S> {
-    simd: S,
-    width: usize,
-    count: usize,
-    value: Program,
-    stores: Program,
-}
-
-impl<S: Simd> TopK<S> {
-    pub fn new(context: &Context<S>, top: &plan::TopK) -> Self {
-        let results: [Expr; 3] = [Var::Acc(0), Var::Acc(1), Var::Pick].map(Expr::from);
-        Self {
-            simd: context.simd,
-            width: top.width,
-            count: top.count,
-            value: Program::compile(&context.views, Inputs::NONE, slice::from_ref(&top.value), &[]),
-            stores: Program::compile(&context.views, Inputs::Varying(&results), &[], &top.stores),
-        }
-    }
-}
-
-impl<S: Simd> Kernel for TopK<S> {
-    fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
-        pool.run(rows, |Workspace { hooks, .. }, row| {
-            let mut best: Vec<(f32, u32)> = Vec::with_capacity(MAX_SLOTS + 1);
-            for run in Run::over(counts, row, 0..self.width) {
-                let values: &[f32] = self.value.run(self.simd, hooks, run, |_, _| {}).output(0);
-                for (&value, col) in values.iter().zip(run.col as u32..) {
-                    let rank = best.partition_point(|&(kept, _)| kept >= value || kept.is_nan());
-                    best.insert(rank, (value, col));
-                    best.truncate(self.count);
-                }
-            }
-            let total: f32 = best.iter().map(|(value, _)| exp(value - best[0].0)).sum();
-            let run = Run { counts, row, col: 0, len: self.count };
-            self.stores.run(self.simd, hooks, run, |input, out| {
-                for (out, &(_, pick)) in out.as_flattened_mut().iter_mut().zip(&best) {
-                    *out = [best[0].0.to_bits(), total.to_bits(), pick][input];
-                }
-            });
-        });
-    }
-}
 
 pub struct Experts<S> {
     simd: S,
@@ -74,7 +28,7 @@ pub struct Experts<S> {
     routing: Routing,
     /// Gives a row's experts.
     choice: Program,
-    /// Of one slot.
+    /// The columns of one slot's result.
     columns: usize,
     operands: Vec<Stack>,
     stores: Program,
@@ -100,7 +54,7 @@ impl<S: Simd> Experts<S> {
         let (views, segment) = (&context.views, &matmul.segments[0]);
         let stack = |operand: &plan::Operand| Stack {
             weights: context.weights[&operand.weights].clone(),
-            first: operand.row.eval(&|_| 0_u32.into()).bits() as usize,
+            first: operand.row_at(0),
         };
         let results = accumulators(segment.operands.len());
         Self {
@@ -156,13 +110,14 @@ impl<S: Simd> Experts<S> {
     /// Adds one expert's products to `sums`, which has a run of columns for each pair and operand.
     fn multiply(
         &self,
-        work: (&mut Scratch, &mut Scratch),
+        hooks: &mut Scratch,
+        gathered: &mut Scratch,
         counts: Counts,
         pairs: &[Pair],
         cols: &Range<usize>,
         sums: &mut [f32],
     ) {
-        let (hooks, x) = (work.0, self.gather(work.1, counts, pairs));
+        let x = self.gather(gathered, counts, pairs);
         let column: &mut [Floats] = &mut [[0.0; LANES]; BAND][..pairs.len()];
         for (operand, Stack { weights, first }) in self.operands.iter().enumerate() {
             let start = first + pairs[0].expert * self.routing.stride + cols.start;
@@ -188,7 +143,7 @@ impl<S: Simd> Experts<S> {
         let sums: &mut [f32] = skeleton.take(results.len() * self.operands.len() * cols.len());
         sums.fill(0.0);
         for band in pairs.chunks(results.len()) {
-            self.multiply((hooks, gathered), counts, band, &cols, sums);
+            self.multiply(hooks, gathered, counts, band, &cols, sums);
         }
         for (pair, sums) in results.iter().zip(sums.chunks(self.operands.len() * cols.len())) {
             let col = pair.slot * self.columns + cols.start;

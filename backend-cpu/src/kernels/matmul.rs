@@ -39,7 +39,7 @@ pub fn is_native(plan: &plan::Plan, matmul: &plan::Matmul) -> bool {
         let quantized = plan[operand.weights].packing().format.quantized().is_some();
         plan[matmul.input].element == if quantized { Element::Q8 } else { Element::F32 }
     };
-    matmul.prologue.is_none() && matmul.segments.iter().flat_map(|s| &s.operands).all(suits)
+    matmul.prologue.is_none() && matmul.operands().all(suits)
 }
 
 pub struct Matmul<S> {
@@ -146,12 +146,12 @@ impl<S: Simd> Kernel for Matmul<S> {
 
 impl Strip {
     fn new(segment: usize, operands: &[plan::Operand], cols: Range<usize>) -> Self {
+        // Operands that read the same weights share their tiles, under the first of them.
         let owner =
             |of: &plan::Operand| operands.iter().take_while(|o| o.weights != of.weights).count();
         let mut rows = Vec::new();
         for operand in operands {
-            let row = |col: usize| operand.row.eval(&|_| col.into()).bits() as usize;
-            rows.extend(cols.clone().map(|col| (owner(operand), row(col))));
+            rows.extend(cols.clone().map(|col| (owner(operand), operand.row_at(col))));
         }
         let mut tiles: Vec<_> = rows.iter().map(|&(owner, row)| (owner, row / LANES)).collect();
         tiles.sort_unstable();
@@ -162,19 +162,19 @@ impl Strip {
         };
         let lanes: Vec<u16> = rows.iter().map(lane).collect();
         let in_order = lanes.iter().copied().eq(0..lanes.len() as u16);
-        Self { segment, cols, tiles: tiles.to_vec(), lanes: (!in_order).then_some(lanes) }
+        Self { segment, cols, tiles, lanes: (!in_order).then_some(lanes) }
     }
 }
 
-/// A row loop that computes a matmul's weights.
-pub struct Tiling<S> {
+/// A row loop that computes a matmul's weights, which are then interleaved for it.
+pub struct ComputedWeights<S> {
     simd: S,
     stores: RowLoop<S>,
     weights: Arc<Weights>,
     tiles: usize,
 }
 
-impl<S: Simd> Tiling<S> {
+impl<S: Simd> ComputedWeights<S> {
     pub fn new(context: &Context<S>, rows: &plan::RowLoop, weights: BufferId) -> Self {
         Self {
             simd: context.simd,
@@ -185,7 +185,7 @@ impl<S: Simd> Tiling<S> {
     }
 }
 
-impl<S: Simd> Kernel for Tiling<S> {
+impl<S: Simd> Kernel for ComputedWeights<S> {
     fn run(&self, pool: &mut Pool<Workspace>, counts: Counts, rows: usize) {
         self.stores.run(pool, counts, rows);
         pool.run(self.tiles, |work, tile| {

@@ -6,6 +6,7 @@ mod experts;
 mod matmul;
 mod rows;
 mod selection;
+mod top_k;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -57,7 +58,7 @@ impl<S: Simd> Context<'_, S> {
         Ok(match &step.kernel {
             plan::Kernel::Rows(rows) => {
                 match rows.stores.iter().find(|it| self.weights.contains_key(&it.buffer)) {
-                    Some(store) => Box::new(matmul::Tiling::new(self, rows, store.buffer)),
+                    Some(store) => Box::new(matmul::ComputedWeights::new(self, rows, store.buffer)),
                     None => Box::new(rows::RowLoop::new(self, rows)),
                 }
             }
@@ -66,7 +67,7 @@ impl<S: Simd> Context<'_, S> {
             plan::Kernel::ArgMax(argmax) => Box::new(selection::ArgMax::new(self, argmax)),
             plan::Kernel::Largest(largest) => Box::new(selection::Largest::new(self, largest)),
             plan::Kernel::Cutoff(cutoff) => Box::new(selection::Cutoff::new(self, cutoff)),
-            plan::Kernel::TopK(top) => Box::new(experts::TopK::new(self, top)),
+            plan::Kernel::TopK(top) => Box::new(top_k::TopK::new(self, top)),
             plan::Kernel::Fetch(_) | plan::Kernel::Admit(_) => return Err(foreign()),
             plan::Kernel::Matmul(matmul) if !matmul::is_native(self.plan, matmul) => {
                 return Err(foreign());

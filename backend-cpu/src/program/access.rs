@@ -1,7 +1,6 @@
 //! Loads and stores. Past a buffer's memory, a load gives zero and a store does nothing.
 
 use bytemuck::{Pod, cast, cast_slice};
-use half::f16;
 use whipcrack_core::expr::Type;
 use whipcrack_core::graph::Element;
 use whipcrack_core::packing::UNIT;
@@ -9,6 +8,7 @@ use whipcrack_core::packing::UNIT;
 use super::execute::Values;
 use super::{Address, RUN, Run, Store};
 use crate::memory::{Region, View};
+use crate::simd::math::clamp_to_f16;
 use crate::simd::{Floats, LANES, Simd, Words, lanes};
 use crate::{cache, q8};
 
@@ -42,10 +42,9 @@ pub fn store(simd: impl Simd, store: &Store, values: Values, run: Run) {
     match store.view.element {
         Element::Word(_) => write(store, values, &value.as_flattened()[..run.len]),
         Element::F16 => {
-            let (mut bits, max) = ([[0; LANES]; RUN / LANES], f16::MAX.to_f32_const());
+            let mut bits = [[0; LANES]; RUN / LANES];
             for (bits, x) in bits.iter_mut().zip(cast_slice::<_, Floats>(value)) {
-                *bits = simd
-                    .narrow(lanes(|i| if x[i].is_finite() { x[i].clamp(-max, max) } else { x[i] }));
+                *bits = simd.narrow(lanes(|i| clamp_to_f16(x[i])));
             }
             write(store, values, &bits.as_flattened()[..run.len]);
         }

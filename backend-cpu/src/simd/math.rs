@@ -2,6 +2,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
+use half::f16;
+
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 pub const FLOAT_BIAS: f32 = (3 << 22) as f32;
 
@@ -9,6 +11,13 @@ pub const FLOAT_BIAS: f32 = (3 << 22) as f32;
 #[inline(always)]
 pub fn larger(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
+}
+
+/// Saturates a finite value to the range of f16. Infinities and NaN pass through.
+#[inline(always)]
+pub fn clamp_to_f16(x: f32) -> f32 {
+    const MAX: f32 = f16::MAX.to_f32_const();
+    if x.is_finite() { x.clamp(-MAX, MAX) } else { x }
 }
 
 /// `e^x`, as a power of two times a short Taylor series. Results below `e^-87` are zero.

@@ -19,7 +19,7 @@ use crate::simd::{Floats, LANES, Simd, Words, lanes};
 const CHUNK: usize = RUN / LANES;
 
 /// How many bytes ahead of the arithmetic weights are prefetched: more than a core reads within
-/// memory's latency. A shorter lead leaves the arithmetic and the reading to take turns.
+/// memory's latency. With less, the arithmetic and the reading would not overlap.
 const LOOKAHEAD: usize = 8192;
 
 /// How a unit's codes are stored: the widths of their planes, and the table that they index.
@@ -70,13 +70,13 @@ impl Weights {
         sums: &mut [Floats],
     ) {
         let (tile, width) = (self.tile(tile), self.width());
-        let (ahead, pace) = (tile.as_ptr().wrapping_add(LOOKAHEAD), tile.len() / width);
+        let (ahead, ahead_step) = (tile.as_ptr().wrapping_add(LOOKAHEAD), tile.len() / width);
         sums.fill([0.0; LANES]);
         simd.enter(
             #[inline(always)]
             || {
                 for first in (0..width).step_by(CHUNK) {
-                    simd.prefetch(ahead.wrapping_add(first * pace), CHUNK * pace);
+                    simd.prefetch(ahead.wrapping_add(first * ahead_step), CHUNK * ahead_step);
                     let weights =
                         self.fields.run(simd, scratch, tile, first..first + CHUNK).output(0);
                     let (fours, rest) = sums.as_chunks_mut::<4>();
@@ -129,7 +129,8 @@ impl Weights {
 }
 
 impl Weights<()> {
-    /// A GPU's partial sums, each for every row of `x`, of one of its tiles. The next is prefetched.
+    /// The partial sums that a GPU would compute from one of its tiles, each for every row of `x`. The
+    /// next tile is prefetched.
     pub fn partial_sums(
         &self,
         simd: impl Simd,
@@ -152,8 +153,9 @@ impl Weights<()> {
 }
 
 impl<Tiles> Weights<Tiles> {
-    /// Takes a tile, any records that stand for its codes, and as much memory to prefetch. `AS_GPU`, it
-    /// rounds as a GPU's matvec does, and the units go to the sets of `sums` in turn.
+    /// The dot products of a quantized tile. Unless `records` is empty, it holds the codes in the GPU's
+    /// layout. A tile's worth of memory is prefetched from `ahead` on. With `AS_GPU`, this rounds as a
+    /// GPU's matvec does, and the units go to the partial sums in `sums` in turn.
     fn dot_tile<const AS_GPU: bool>(
         &self,
         simd: impl Simd,
@@ -163,7 +165,7 @@ impl<Tiles> Weights<Tiles> {
         sums: &mut [Floats],
     ) {
         let units = self.width() / UNIT;
-        let (rows, pace) = (x.len() / units, tile.len() / units);
+        let (rows, ahead_step) = (x.len() / units, tile.len() / units);
         let mut computed = Vec::new();
         sums.fill([0.0; LANES]);
         for first in (0..units).step_by(CHUNK) {
@@ -182,7 +184,7 @@ impl<Tiles> Weights<Tiles> {
                 rows,
                 first_sum: first * rows % sums.len(),
                 x: &x[first * rows..units.end * rows],
-                ahead: (ahead.wrapping_add(first * pace), pace),
+                ahead: (ahead.wrapping_add(first * ahead_step), ahead_step),
             };
             macro_rules! add {
                 ($planes:expr, $table:expr, $groups:expr) => {
@@ -342,23 +344,24 @@ impl Chunk<'_> {
         (groups, are_records): (usize, bool),
     ) {
         let (bits, size) = (coding.0.iter().sum::<usize>(), UNIT / 4 / groups);
-        let wide = if coding.1.is_some() { 8 } else { bits };
-        let ((ahead, pace), mut first) = (self.ahead, if AS_GPU { self.first_sum } else { 0 });
+        let code_bits = if coding.1.is_some() { 8 } else { bits };
+        let ((ahead, ahead_step), mut first) =
+            (self.ahead, if AS_GPU { self.first_sum } else { 0 });
         let units = self.codes.chunks_exact(bits).zip(self.x.chunks_exact(rows));
         for (unit, (words, x)) in (0..self.scales[0].len()).zip(units) {
             // A unit's share of the fields is at most another word.
-            simd.prefetch(ahead.wrapping_add(unit * pace), (bits + 1) * size_of::<Words>());
+            simd.prefetch(ahead.wrapping_add(unit * ahead_step), (bits + 1) * size_of::<Words>());
             let codes = unpack(simd, words, coding);
             let scales = [self.scales[0][unit], self.scales[groups - 1][unit]];
             let mins = self.mins.map(|mins| [mins[0][unit], mins[groups - 1][unit]]);
             for (x, sum) in x.iter().zip(&mut sums[first..]) {
                 let low = match words.first_chunk().filter(|_| are_records) {
                     Some(records) => simd.dot_records(records, &x.codes),
-                    None => simd.dot(&codes[..size], &x.codes[..size], wide),
+                    None => simd.dot(&codes[..size], &x.codes[..size], code_bits),
                 };
                 let scale = [x.scale; LANES];
                 let (a, b) = if groups == 2 {
-                    let high = simd.dot(&codes[size..], &x.codes[size..], wide);
+                    let high = simd.dot(&codes[size..], &x.codes[size..], code_bits);
                     match AS_GPU {
                         true => (simd.mul_add(scales[0], low, simd.mul(scales[1], high)), scale),
                         false => (simd.mul_add(scales[1], high, simd.mul(scales[0], low)), scale),

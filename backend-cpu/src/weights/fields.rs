@@ -27,7 +27,7 @@ enum Reading {
     /// It is a whole word.
     Word,
     /// It is an f16.
-    Half,
+    F16,
     /// It holds an integer, found by a shift and a mask.
     Integer(usize, u32),
     /// The same, converted to a float.
@@ -68,7 +68,7 @@ impl Fields {
                 };
                 match *reading {
                     Reading::Word => read(strand, tile, units.start, out, |words| words),
-                    Reading::Half => read(strand, tile, units.start, out, |x| cast(simd.widen(x))),
+                    Reading::F16 => read(strand, tile, units.start, out, |x| cast(simd.widen(x))),
                     Reading::Integer(shift, mask) => {
                         read_narrow(strand, tile, units.start, out, |x| cut(x, shift, mask))
                     }
@@ -83,7 +83,7 @@ impl Fields {
     }
 }
 
-/// Reads a strand of bytes or of half words as half words.
+/// Reads a strand of 8-bit or 16-bit values as 16-bit ones.
 #[inline(always)]
 fn read_narrow(
     strand: &Strand,
@@ -151,7 +151,7 @@ fn reading(layout: &Layout, expr: &Expr) -> Option<(Strand, Reading)> {
     let reading = match (strand.bytes, conversion) {
         (4, None) if mask == u32::MAX => Reading::Word,
         (bytes, _) if bytes > 2 || mask > 0xffff >> (shift % 16) => return None,
-        (_, Some(Prim::HalfFromBits)) => (mask == 0xffff).then_some(Reading::Half)?,
+        (_, Some(Prim::HalfFromBits)) => (mask == 0xffff).then_some(Reading::F16)?,
         (_, Some(_)) => Reading::Float(shift, mask),
         (_, None) => Reading::Integer(shift, mask),
     };

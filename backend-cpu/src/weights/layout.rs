@@ -1,8 +1,8 @@
 //! Where a tile keeps what.
 //!
 //! Tiles are those of [`Packing`] with their records cut into *strands*, so that the same piece of
-//! all eight rows is one vector. Fields come first, each byte or half word a strand of its own, and then
-//! unit after unit the words of the planes. A tile of floats is a vector for each column.
+//! all eight rows is one vector. Fields come first, each byte or 16-bit word a strand of its own,
+//! and then unit after unit the words of the planes. A tile of floats is a vector for each column.
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use rayon::prelude::*;
@@ -81,7 +81,7 @@ impl Layout {
         });
     }
 
-    /// Cuts the records of one of [`Packing`]'s tiles into strands, but for so many streams that are `skipped`.
+    /// Cuts the records of one of [`Packing`]'s tiles into strands, leaving out the first `skipped` streams.
     #[inline(always)]
     pub fn interleave(&self, simd: impl Simd, records: &[u8], tile: &mut [u8], skipped: usize) {
         for strands in self.strands.chunk_by(|a, b| a.stream == b.stream).skip(skipped) {

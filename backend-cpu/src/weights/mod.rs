@@ -21,7 +21,7 @@ use crate::simd::{LANES, Simd};
 use fields::Fields;
 use layout::Layout;
 
-/// A matrix in tiles; or with `()` for those, what it takes to read a GPU's.
+/// A matrix in tiles. `Weights<()>` has no tiles of its own, and reads those of a GPU.
 pub struct Weights<Tiles = Arc<Region>> {
     tiles: Tiles,
     layout: Layout,

@@ -8,6 +8,8 @@ use crate::expr::{Codebook, Expr, Prim};
 
 /// One in each byte.
 pub const ONES: u32 = 0x0101_0101;
+/// A factor that makes four copies seven bits apart, so that bit `i` of copy `i` starts byte `i`.
+const FOUR_COPIES: u32 = 0x0020_4081;
 
 /// The points of a lattice that a set holds, each with its coordinates packed into a word.
 ///
@@ -42,20 +44,21 @@ pub fn trits(codebook: &'static Codebook, index: Expr) -> [Expr; 2] {
     [0_u32, 4].map(|shift| (&entry >> shift) & (3 * ONES))
 }
 
-/// Twice the magnitudes 8, 25 and 43 that those stand for at two bits a weight, which spares a shift.
+/// The IQ2 formats' magnitudes 8, 25 and 43, which [`trits`] stand for. They are doubled, which
+/// spares a shift.
 pub fn magnitudes(codebook: &'static Codebook, index: Expr) -> [Expr; 2] {
     trits(codebook, index).map(|trits| (trits * 35_u32 + 16 * ONES) & (0x7e * ONES))
 }
 
 /// Eight bits, each as a byte.
 pub fn spread(bits: Expr) -> [Expr; 2] {
-    [&bits & 15_u32, &bits >> 4_u32].map(|nibble| (nibble * 0x0020_4081_u32) & ONES)
+    [&bits & 15_u32, &bits >> 4_u32].map(|nibble| (nibble * FOUR_COPIES) & ONES)
 }
 
-/// Seven bits, and an eighth that makes the ones even in number.
+/// Seven bits and their even parity bit, each as a byte.
 pub fn spread_with_parity(bits: Expr) -> [Expr; 2] {
     // Four copies lie end to end, which leaves bits `i` and `i + 4` in the nibbles of byte `i`.
-    let copies = bits * 0x0020_4081_u32;
+    let copies = bits * FOUR_COPIES;
     let [low, high] = [0_u32, 4].map(|shift| (&copies >> shift) & ONES);
     let parity = ((&low + &high) * ONES) & (1_u32 << 24);
     [low, high | parity]

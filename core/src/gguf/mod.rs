@@ -25,6 +25,12 @@ pub use write::{Entry, Writer, write};
 use crate::tensor::{Bytes, Tensor};
 
 const MAGIC: &[u8; 4] = b"GGUF";
+/// The version that is written.
+const VERSION: u32 = 3;
+/// The alignment of a file that has no `general.alignment`.
+const DEFAULT_ALIGNMENT: usize = 32;
+/// Bounds the padding that a file can ask for.
+const MAX_ALIGNMENT: usize = 1 << 20;
 
 /// An open GGUF file.
 #[derive(Debug)]
@@ -66,7 +72,7 @@ impl Gguf {
     /// What a file of these would hold. Their names must differ.
     pub fn new(metadata: Metadata, tensors: Vec<Tensor>) -> Self {
         let by_name = tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
-        Self { version: 3, metadata, tensors, by_name, unsupported: Vec::new() }
+        Self { version: VERSION, metadata, tensors, by_name, unsupported: Vec::new() }
     }
 
     /// Parses a file's contents.
@@ -120,8 +126,8 @@ impl Gguf {
 
 /// The boundary that each tensor's data starts on.
 fn alignment(metadata: &Metadata) -> Result<usize, Error> {
-    let alignment: usize = metadata.optional("general.alignment")?.unwrap_or(32);
-    if alignment.is_power_of_two() && alignment <= 1 << 20 {
+    let alignment: usize = metadata.optional("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+    if alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT {
         Ok(alignment)
     } else {
         Err(Error::Damaged(format!("the alignment {alignment} is not a power of two up to 1 MiB")))

@@ -32,19 +32,19 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Gguf, Error> {
     let version = version(bytes, cursor)?;
     let (tensor_count, key_count) = (cursor.count(TENSORS)?, cursor.count(KEYS)?);
 
-    // The metadata can be large, so it is copied only after all limits are known to be kept.
+    // The metadata can be large, so it is copied only once a first pass has checked all limits.
     cursor.part = "metadata";
-    let again = &mut cursor.clone();
+    let second_pass = &mut cursor.clone();
     (0..key_count).try_for_each(|_| cursor.text(NAME).and_then(|_| Value::skip(cursor)))?;
     cursor.part = "tensor table";
     let rows: Vec<Row> = (0..tensor_count).map(|_| row(cursor)).collect::<Result<_, _>>()?;
     require_unique("tensor", rows.iter().map(|row| row.name.as_str()))?;
 
-    let pairs = (0..key_count).map(|_| Ok((again.name()?, Value::read(again)?)));
+    let pairs = (0..key_count).map(|_| Ok((second_pass.name()?, Value::read(second_pass)?)));
     let metadata = Metadata { pairs: pairs.collect::<Result<_, Error>>()? };
     require_unique("key", metadata.iter().map(|(key, _)| key))?;
     let alignment = super::alignment(&metadata)?;
-    require_apart(&rows, alignment)?;
+    require_disjoint(&rows, alignment)?;
 
     // The limits keep these sums far from overflowing.
     let start = cursor.position().next_multiple_of(alignment);
@@ -107,7 +107,7 @@ fn row(cursor: &mut Cursor) -> Result<Row, Error> {
 }
 
 /// Tensors that shared their bytes would let a small file ask for any amount of memory.
-fn require_apart(rows: &[Row], alignment: usize) -> Result<(), Error> {
+fn require_disjoint(rows: &[Row], alignment: usize) -> Result<(), Error> {
     let mut rows = Vec::from_iter(rows);
     rows.sort_by_key(|row| row.range.start);
     let mut end = 0;

@@ -182,8 +182,9 @@ fn tagged(types: &[u32], value: &impl Wire, out: &mut Vec<u8>) {
 }
 
 fn abbreviate(value: &impl fmt::Debug) -> String {
+    const SHOWN_CHARACTERS: usize = 72;
     let text = format!("{value:?}");
-    match text.char_indices().nth(72) {
+    match text.char_indices().nth(SHOWN_CHARACTERS) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text,
     }

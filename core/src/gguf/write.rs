@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 use super::value::Wire;
-use super::{MAGIC, Metadata};
+use super::{MAGIC, Metadata, VERSION};
 use crate::formats::Format;
 use crate::tensor::Tensor;
 
@@ -42,7 +42,7 @@ impl<W: Write> Writer<W> {
     pub fn new(out: W, metadata: &Metadata, entries: &[Entry]) -> io::Result<Self> {
         let alignment = super::alignment(metadata).map_err(io::Error::other)?;
         let head = &mut MAGIC.to_vec();
-        3_u32.write(head);
+        VERSION.write(head);
         (entries.len() as u64).write(head);
         (metadata.pairs.len() as u64).write(head);
         for (key, value) in &metadata.pairs {

@@ -85,7 +85,7 @@ pub const fn log_width(size: usize) -> usize {
 
 impl<Word, Log> Recurrence<Word, Log> {
     /// Its words in the order they are declared, and its log if it has one.
-    pub fn parts_mut(&mut self) -> (Vec<&mut Word>, Option<&mut Log>) {
+    pub(crate) fn parts_mut(&mut self) -> (Vec<&mut Word>, Option<&mut Log>) {
         match self {
             Self::Scan { source, target, snapshot, snapshot_rows } => {
                 (vec![source, target, snapshot, snapshot_rows], None)

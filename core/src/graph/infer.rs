@@ -1,8 +1,9 @@
 //! The rules that every node must meet, and the type and shape that follow from them.
 
 use super::{
-    Attention, DeltaRule, Dim, Element, Graph, IndexedLinear, LONGEST_RANKING, MAX_EXPERTS,
-    MAX_HADAMARD, MAX_HEAD, MAX_SLOTS, MOST_LARGEST, NodeId, Op, PAGE, Shape, log_width,
+    Attention, DeltaRule, Dim, Element, Graph, HEAD_STEP, IndexedLinear, LONGEST_RANKING,
+    MAX_EXPERTS, MAX_HADAMARD, MAX_HEAD, MAX_SLOTS, MOST_LARGEST, NodeId, Op, PAGE, Shape,
+    log_width,
 };
 use crate::expr::Type;
 use crate::formats::{Q4_0, Q8_0};
@@ -266,7 +267,7 @@ fn check_cache(g: &Graph, attention: &Attention) -> Checked<()> {
     require(is_cache(keys) && is_cache(values), "keys and values must be f16 or quantized state")?;
     require(attention.window != Some(0), "the window is empty")?;
     require(g[keys].shape == g[values].shape && key_size == Fixed(size), "the head sizes differ")?;
-    let is_head = size.is_multiple_of(16) && size <= MAX_HEAD;
+    let is_head = size.is_multiple_of(HEAD_STEP) && size <= MAX_HEAD;
     require(is_head, "a head is a multiple of 16 wide, up to 576")?;
     require(heads.is_multiple_of(kv_heads), "KV heads must divide the query heads")?;
     let paged = element(pages) == Some(Element::U32) && g[pages].shape.len() == 2;

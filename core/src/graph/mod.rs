@@ -10,6 +10,8 @@
 mod builder;
 mod delta;
 mod display;
+mod element;
+mod functions;
 mod indexed;
 mod infer;
 mod shape;
@@ -18,9 +20,10 @@ use std::ops::Index;
 
 pub use builder::{Builder, Operand, Value};
 pub use delta::{CHUNK, DeltaRule, NO_SLOT, Recurrence, log_width};
+pub use element::Element;
 pub use indexed::{IndexedLinear, MAX_EXPERTS, MAX_SLOTS};
 pub use infer::Error;
-pub use shape::{Counts, Dim, Element, Shape, Symbol};
+pub use shape::{Counts, Dim, Shape, Symbol};
 
 use crate::expr::{Prim, Scalar, Type};
 use crate::tensor::Tensor;
@@ -31,6 +34,9 @@ pub const PAGE: usize = 64;
 /// The most elements in a head of attention: those of latent attention, 512 and a rotated 64.
 pub const MAX_HEAD: usize = 576;
 
+/// Every head size is a multiple of this, the side of a tensor core's tile.
+pub const HEAD_STEP: usize = 16;
+
 /// The longest run of [`Op::Hadamard`], all of which each element's expression reads.
 pub const MAX_HADAMARD: usize = 64;
 
@@ -40,7 +46,7 @@ pub const NO_PICK: u32 = u32::MAX;
 /// The most values that [`Op::Largest`] finds.
 pub const MOST_LARGEST: usize = 64;
 
-/// The most values that it looks through, all of which its kernels keep in registers.
+/// The longest row of [`Op::Largest`], all of which its kernels keep in registers.
 pub const LONGEST_RANKING: usize = 1 << 19;
 
 /// A handle to a node of a [`Graph`].

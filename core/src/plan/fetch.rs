@@ -46,6 +46,8 @@ pub struct Fetch {
 impl Fetch {
     /// What a thread copies at a time. A tile of weights is a multiple of it.
     pub const VECTOR_BYTES: usize = 16;
+    /// The vectors in a GPU's cache line. A block is divided only at multiples of it.
+    pub const LINE_VECTORS: usize = 128 / Self::VECTOR_BYTES;
 
     /// The vectors in a block.
     pub fn block_vectors(&self, buffers: &[Buffer]) -> usize {
@@ -74,11 +76,11 @@ pub struct Admit {
 impl Admit {
     /// The table's row of each expert's place minus its own number, wrapping round.
     pub const OFFSETS: usize = 0;
-    /// That of whether it has just got a slot, which is still to be filled.
+    /// The row that says whether it has just got a slot, which is still to be filled.
     pub const MISSES: usize = 1;
-    /// That of its score.
+    /// The row of its score.
     pub const SCORES: usize = 2;
-    /// The table's rows.
+    /// The number of rows in the table.
     pub const ROWS: usize = 3;
 }
 

@@ -2,8 +2,8 @@
 //! carries it.
 //!
 //! The device's kernel stays what it was. Its fetches skip the host's share of the weights, and its
-//! epilogue takes the host's raw sums in place of what it made of the stale memory there. While
-//! [`Handover::SHARE`] is zero, the plan runs whole, like any other.
+//! epilogue takes the host's raw sums in place of those that it computed from the stale memory there.
+//! While [`Handover::SHARE`] is zero, the plan runs whole, like any other.
 
 use super::{Plan, Step};
 use crate::expr::BufferId;
@@ -13,7 +13,7 @@ use crate::expr::BufferId;
 pub struct Handover {
     /// The index of the first step that fetches the matvec's weights.
     pub fetches: usize,
-    /// That of the matvec, which follows the last of them.
+    /// The index of the matvec, which follows the last of them.
     pub matvec: usize,
     /// The steps that write the message, which only a run that is cut needs.
     pub export: Vec<Step>,

@@ -63,7 +63,12 @@ impl Routing {
         if self.fan == Fan::In { 1 } else { self.slots }
     }
 
-    /// The columns of each of those.
+    /// The slots whose products are summed into each part of the result.
+    pub fn summed_slots(&self) -> usize {
+        self.slots / self.results()
+    }
+
+    /// The columns of each part of the result.
     pub fn columns(&self, segment: &Segment) -> usize {
         segment.width / self.results()
     }

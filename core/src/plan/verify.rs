@@ -73,7 +73,9 @@ impl Step {
             }
             (Kernel::DeltaRule(d), Element::Q8) => d.recurrence.log().is_some() && store.is_here(),
             (Kernel::Rows(_), Element::Blocks(_)) => {
-                store.col.is(Var::Col) && store.when == true.into() && follows_row(&store.row)
+                store.col.is(Var::Col)
+                    && store.when == true.into()
+                    && depends_only_on_row(&store.row)
             }
             (Kernel::Rows(_) | Kernel::Matmul(_) | Kernel::Attention(_), Element::Q8) => {
                 store.is_here()
@@ -107,7 +109,7 @@ impl Step {
 }
 
 /// Whether the row is the only variable in an expression.
-fn follows_row(expr: &Expr) -> bool {
+fn depends_only_on_row(expr: &Expr) -> bool {
     let other = |node: &&Expr| matches!(node.node(), Node::Var(var) if *var != Var::Row);
     !Expr::schedule([expr]).iter().any(other)
 }

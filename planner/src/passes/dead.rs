@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use whipcrack_core::graph::{Dim, Error, Graph, NodeId, Op, Symbol};
 
-/// When a node is needed that nothing needs: after all others.
+/// The [first need](first_needs) of a dead node. It sorts after all others.
 const NEVER: NodeId = NodeId(usize::MAX);
 
 /// Keeps the nodes that an effect or the result depends on.
 pub(super) fn code(graph: &Graph) -> Result<Graph, Error> {
     let needed = first_needs(graph, |op| op.inputs());
-    let mut copy = Copy::new(graph);
+    let mut copy = GraphCopy::new(graph);
     for (id, _) in graph.nodes().filter(|(id, _)| needed[id.0] != NEVER) {
         copy.node(id)?;
     }
@@ -30,7 +30,7 @@ pub(super) fn rows(graph: &Graph) -> Result<Graph, Error> {
     };
     let whole =
         first_needs(graph, |op| selection(op).map_or_else(|| op.inputs(), |(_, ids)| vec![ids]));
-    let mut copy = Copy::new(graph);
+    let mut copy = GraphCopy::new(graph);
     for (id, node) in graph.nodes() {
         let Some((x, ids)) = selection(&node.op) else {
             copy.node(id)?;
@@ -70,13 +70,13 @@ fn first_needs(graph: &Graph, follow: impl Fn(&Op) -> Vec<NodeId>) -> Vec<NodeId
 }
 
 /// A new graph that is being made from an old one.
-struct Copy<'g> {
+struct GraphCopy<'g> {
     old: &'g Graph,
     new: Graph,
     ids: HashMap<NodeId, NodeId>,
 }
 
-impl<'g> Copy<'g> {
+impl<'g> GraphCopy<'g> {
     fn new(old: &'g Graph) -> Self {
         Self { old, new: Graph::default(), ids: HashMap::new() }
     }
@@ -96,7 +96,7 @@ impl<'g> Copy<'g> {
 
 /// Computes the rows `ids` of nodes, at the place of the selection `at`.
 struct Narrow<'a, 'g> {
-    copy: &'a mut Copy<'g>,
+    copy: &'a mut GraphCopy<'g>,
     /// For each node, the first effect that needs all its rows.
     whole: &'a [NodeId],
     at: NodeId,

@@ -7,21 +7,20 @@ use whipcrack_core::plan::{DeltaRule, Kernel};
 use crate::rewrite::{Fusion, Patch};
 
 /// A loop that sums the squares of each head of the rule's result, and does the rest element by
-/// element, becomes the epilogue. Only steps hold a whole head in one place.
+/// element, becomes the epilogue. Only the kernel for
+/// [steps](whipcrack_core::graph::Recurrence::Steps) has a whole head in one workgroup.
 pub(super) fn head_norm(fusion: &Fusion, at: usize) -> Vec<Patch> {
-    let consumer = &fusion.step(at).kernel;
-    let Kernel::Rows(rows) = consumer else { return Vec::new() };
+    let Kernel::Rows(rows) = &fusion.step(at).kernel else { return Vec::new() };
     let absorb = |buffer| {
         let producer = fusion.private_producer(buffer)?;
         let Kernel::DeltaRule(rule) = &fusion.step(producer).kernel else { return None };
         let ([store], Some(_)) = (&rule.stores[..], rule.recurrence.log()) else { return None };
         let own = Expr::load(buffer, Type::F32, Var::Row, Var::Col);
-        let here = |[row, col]: &[Expr; 2]| row.is(Var::Row) && col.is(Var::Col);
         let fits = store.is_here()
             && store.value.is(Var::Acc(0))
             && (rows.width, rows.span) == (rule.value_heads * rule.head_size, rule.head_size)
             && rows.reductions == [(Reduction::Sum, &own * &own)]
-            && consumer.loads().iter().all(|(read, index)| *read != buffer || here(index));
+            && fusion.loads_in_place(at, buffer);
         let result = |node: &Expr| match node.node() {
             Node::Var(Var::Acc(0)) => Some(Var::Acc(1).into()),
             _ => (*node == own).then(|| Var::Acc(0).into()),

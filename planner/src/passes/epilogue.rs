@@ -29,15 +29,15 @@ pub(super) fn pair_columns(fusion: &Fusion, at: usize) -> Vec<Patch> {
 pub(super) fn kv_store(fusion: &Fusion, at: usize) -> Vec<Patch> {
     only_store(fusion, at)
         .filter(|store| scatters(store))
-        .map_or_else(Vec::new, |_| private(fusion, at))
+        .map_or_else(Vec::new, |_| forward_private(fusion, at))
 }
 
-/// Takes what the rules with names of their own leave, but not what they would have taken.
+/// Fuses the elementwise steps that no other rule is for. Those of a disabled rule stay unfused.
 pub(super) fn other(fusion: &Fusion, at: usize) -> Vec<Patch> {
     let unclaimed = |store: &&Store| {
         !scatters(store) && !is_addition(store) && !fusion.is_quantized_input(store.buffer)
     };
-    only_store(fusion, at).filter(unclaimed).map_or_else(Vec::new, |_| private(fusion, at))
+    only_store(fusion, at).filter(unclaimed).map_or_else(Vec::new, |_| forward_private(fusion, at))
 }
 
 /// The store of an elementwise step that has just one.
@@ -60,14 +60,14 @@ fn addition(fusion: &Fusion, at: usize, of_constant: bool) -> Vec<Patch> {
     if constant != of_constant || !only_store(fusion, at).is_some_and(is_addition) {
         return Vec::new();
     }
-    private(fusion, at)
+    forward_private(fusion, at)
         .into_iter()
         .filter(|patch| matches!(patch.kernel, Kernel::Matmul(_)))
         .collect()
 }
 
 /// Forwards from each buffer that no other step reads, the latest first.
-fn private(fusion: &Fusion, at: usize) -> Vec<Patch> {
+fn forward_private(fusion: &Fusion, at: usize) -> Vec<Patch> {
     let buffers =
         fusion.reads(at).rev().filter(|&buffer| fusion.private_producer(buffer).is_some());
     buffers.filter_map(|buffer| forward(fusion, at, buffer)).collect()
@@ -78,8 +78,7 @@ fn private(fusion: &Fusion, at: usize) -> Vec<Patch> {
 pub(super) fn forward(fusion: &Fusion, at: usize, buffer: BufferId) -> Option<Patch> {
     let (consumer, producer) = (fusion.elementwise(at)?, fusion.producer(buffer)?);
     let (step, source) = (fusion.step(at), &fusion.plan[buffer]);
-    let here = |[row, col]: &[Expr; 2]| row.is(Var::Row) && col.is(Var::Col);
-    let aligned = step.kernel.loads().iter().all(|(read, index)| *read != buffer || here(index));
+    let aligned = fusion.loads_in_place(at, buffer);
     let same_size = (step.rows, consumer.width) == (source.rows, source.width);
     let exact = matches!(source.element, Element::Word(_));
     if !(aligned && same_size && exact && step.rows == fusion.step(producer).rows) {
@@ -115,10 +114,10 @@ fn pair(fusion: &Fusion, at: usize) -> Option<Patch> {
     let loads = fusion.step(at).kernel.loads();
     let sources =
         loads.iter().filter_map(|(buffer, index)| Some((plain_matmul(fusion, *buffer)?, index)));
-    let sources: Vec<(Plain, &[Expr; 2])> = sources.collect();
+    let sources: Vec<(PlainMatmul, &[Expr; 2])> = sources.collect();
     let [(first, _), (second, _)] = &sources[..] else { return None };
     let by_column = |expr: &&Expr| !expr.is(Var::Row) && !matches!(expr.node(), Node::Load(..));
-    let movable = |(source, [row, col]): &(Plain, &[Expr; 2])| {
+    let movable = |(source, [row, col]): &(PlainMatmul, &[Expr; 2])| {
         let same_rows = fusion.step(source.at).rows == fusion.step(at).rows;
         // A slot's columns stay where they are.
         let width = fusion.plan[source.store.buffer].width;
@@ -152,7 +151,7 @@ fn pair(fusion: &Fusion, at: usize) -> Option<Patch> {
 }
 
 /// A matmul with one operand and one store.
-struct Plain<'a> {
+struct PlainMatmul<'a> {
     at: usize,
     input: BufferId,
     routing: Option<&'a Routing>,
@@ -160,7 +159,7 @@ struct Plain<'a> {
     store: &'a Store,
 }
 
-fn plain_matmul<'a>(fusion: &'a Fusion, buffer: BufferId) -> Option<Plain<'a>> {
+fn plain_matmul<'a>(fusion: &'a Fusion, buffer: BufferId) -> Option<PlainMatmul<'a>> {
     let at = fusion.private_producer(buffer)?;
     let Kernel::Matmul(Matmul { input, gathered_row: None, prologue: None, segments, routing }) =
         &fusion.step(at).kernel
@@ -169,7 +168,7 @@ fn plain_matmul<'a>(fusion: &'a Fusion, buffer: BufferId) -> Option<Plain<'a>> {
     };
     let [Segment { operands, stores, .. }] = &segments[..] else { return None };
     let ([operand], [store]) = (&operands[..], &stores[..]) else { return None };
-    store.is_here().then_some(Plain {
+    store.is_here().then_some(PlainMatmul {
         at,
         input: *input,
         routing: routing.as_ref(),

@@ -22,7 +22,7 @@ pub(super) fn gather(fusion: &Fusion, at: usize) -> Vec<Patch> {
         let width = fusion.plan[*source].width;
         let are_f16 =
             [*source, matmul.input].map(|id| fusion.plan[id].element) == [Element::F16; 2];
-        let is_whole = *col == Var::Col % width && follows(row, &(Var::Col / width));
+        let is_whole = *col == Var::Col % width && uses_col_only_in(row, &(Var::Col / width));
         let gathering =
             Matmul { input: *source, gathered_row: Some(row.clone()), ..matmul.clone() };
         (are_f16 && is_whole && width.is_multiple_of(UNIT))
@@ -32,7 +32,7 @@ pub(super) fn gather(fusion: &Fusion, at: usize) -> Vec<Patch> {
 }
 
 /// Whether an expression sees the column only through `part`.
-fn follows(expr: &Expr, part: &Expr) -> bool {
+fn uses_col_only_in(expr: &Expr, part: &Expr) -> bool {
     let without = expr.rewrite(|node| (node == part).then(|| Var::Pick.into()));
     !Expr::schedule([&without]).iter().any(|node| node.is(Var::Col))
 }

@@ -12,9 +12,9 @@ use whipcrack_core::plan::{
 use super::epilogue::{forward, only_store};
 use crate::rewrite::{Fusion, Patch};
 
-/// A prologue's row and its gain, which the wait for the first weights hides.
+/// A prologue's loads of its row and its gain. They are free: the wait for the first weights hides them.
 const LOADS_OF_A_NORM: usize = 2;
-/// Its further loads times the matmul's columns, beyond which a step of its own costs less.
+/// A prologue's further loads times the matmul's columns, beyond which a step of its own costs less.
 const MAX_REPEATED_LOADS: usize = 40_000;
 
 /// Lowering quantizes the input of every matmul. Matmuls of one input can share the first copy.
@@ -81,7 +81,7 @@ fn copy_for_last_matmul(plan: &mut Plan, capabilities: &Capabilities, at: usize)
         let Kernel::Matmul(matmul) = &later.kernel else { return None };
         let store = rows.stores.iter().find(|store| store.buffer == matmul.input)?;
         let temporary = matches!(plan[matmul.input].home, Home::Scratch(_));
-        (temporary && has_room(plan, capabilities, later, rows)).then_some((index, store))
+        (temporary && fits_prologue(plan, capabilities, later, rows)).then_some((index, store))
     };
     let matmuls = Vec::from_iter(plan.steps.iter().enumerate().skip(at).filter_map(fed));
     let [_, .., (last, store)] = matmuls[..] else { return false };
@@ -103,7 +103,7 @@ fn copy_for_last_matmul(plan: &mut Plan, capabilities: &Capabilities, at: usize)
 }
 
 /// Whether a step is a matmul of a lone row, which could run the loop that computes its input.
-fn has_room(plan: &Plan, capabilities: &Capabilities, step: &Step, rows: &RowLoop) -> bool {
+fn fits_prologue(plan: &Plan, capabilities: &Capabilities, step: &Step, rows: &RowLoop) -> bool {
     let Kernel::Matmul(Matmul { input, prologue: None, routing, segments, .. }) = &step.kernel
     else {
         return false;
@@ -134,7 +134,7 @@ pub(super) fn prologue(fusion: &Fusion, at: usize) -> Vec<Patch> {
             [first].into_iter().chain(rows.stores.iter().filter(needed)).cloned().collect();
         let prologue = Some(RowLoop { stores, ..rows.clone() });
         let kernel = Kernel::Matmul(Matmul { prologue, ..matmul.clone() });
-        has_room(fusion.plan, fusion.capabilities, step, rows)
+        fits_prologue(fusion.plan, fusion.capabilities, step, rows)
             .then_some(Patch { absorbed: vec![producer], kernel })
     };
     fuse().into_iter().collect()

@@ -3,8 +3,8 @@
 //! A row whose largest value would not fit is scaled down, and its results are scaled up again. Other
 //! rows keep their bits. Finding that value takes a pass over the row, which two kinds of matmul are
 //! spared: those that read a norm or attention, whose results are bounded, and those whose results join
-//! a residual stream as they are, so that training has kept them small. What a norm follows, as in
-//! Gemma, is free to grow, and does.
+//! a residual stream as they are, so that training has kept them small. A result that is normalized first,
+//! as in Gemma, is free to grow, and does.
 
 use whipcrack_core::expr::Prim;
 use whipcrack_core::graph::{
@@ -52,8 +52,8 @@ fn scaled(g: &Builder, mut matmul: Op) -> Value<'_> {
     let (excess, limit) = (largest * LIMIT.recip(), g.push(Op::Scalar(LIMIT.into())));
     let shrink = limit.zip(Prim::Less, largest).select(limit / largest, 1.0);
     *matmul.inputs_mut()[0] = (row * shrink).reshape(x.shape()).id;
-    let product = g.push(matmul);
-    product * for_each_row(excess, product)
+    let result = g.push(matmul);
+    result * for_each_row(excess, result)
 }
 
 /// Whether a value comes from f16, from a norm or from attention, perhaps with a gain and a bias.

@@ -35,7 +35,7 @@ pub(super) fn fuse(fusion: &Fusion, at: usize) -> Vec<Patch> {
 /// too. A norm, the residual sum that it feeds and the norm of that sum become one loop.
 pub(super) fn continued(fusion: &Fusion, at: usize) -> Vec<Patch> {
     let consumer = fusion.step(at);
-    if !matches!(&consumer.kernel, Kernel::Rows(rows) if !rows.reductions.is_empty()) {
+    if fusion.reducing(at).is_none() {
         return Vec::new();
     }
     let absorb = |buffer: BufferId| {

@@ -29,13 +29,13 @@ pub(super) fn matmuls(fusion: &Fusion, at: usize) -> Vec<Patch> {
 /// Lays a run of like reductions, which ends at step `at`, end to end in one loop. Each column then
 /// loads for all of them, which costs less than their launches only while rows are few.
 pub(super) fn row_loops(fusion: &Fusion, at: usize) -> Vec<Patch> {
-    let Some(last) = reducing(fusion, at).filter(|_| fusion.role(at) == Role::Decode) else {
+    let Some(last) = fusion.reducing(at).filter(|_| fusion.step(at).role == Role::Decode) else {
         return Vec::new();
     };
     let kinds = |rows: &RowLoop| Vec::from_iter(rows.reductions.iter().map(|(kind, _)| *kind));
     let alike = |other: usize| {
         let rows =
-            reducing(fusion, other).filter(|_| fusion.step(other).rows == fusion.step(at).rows);
+            fusion.reducing(other).filter(|_| fusion.step(other).rows == fusion.step(at).rows);
         rows.filter(|rows| rows.span == last.span && kinds(rows) == kinds(last))
     };
     if fusion.after(at).next().and_then(alike).is_some() {
@@ -50,13 +50,6 @@ pub(super) fn row_loops(fusion: &Fusion, at: usize) -> Vec<Patch> {
     }
     let patch = (loops.len() > 1).then(|| Patch { absorbed, kernel: end_to_end(&loops) });
     patch.into_iter().collect()
-}
-
-fn reducing<'a>(fusion: &'a Fusion, at: usize) -> Option<&'a RowLoop> {
-    match &fusion.step(at).kernel {
-        Kernel::Rows(rows) if !rows.reductions.is_empty() => Some(rows),
-        _ => None,
-    }
 }
 
 fn end_to_end(loops: &[&RowLoop]) -> Kernel {

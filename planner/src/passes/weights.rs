@@ -8,8 +8,8 @@ use whipcrack_core::graph::Dim;
 use whipcrack_core::packing::Packing;
 use whipcrack_core::plan::{Buffer, Home, Kernel, Matmul, Plan, Step};
 
-/// Narrows a matmul whose one reader takes only its first columns, as a fusion's head does with a
-/// reduced vocabulary. This runs before any fusion, when a matmul is one matrix.
+/// Narrows a matmul whose readers take only its first columns, such as an output head with a reduced
+/// vocabulary. This runs before any fusion, when a matmul is one matrix.
 pub(super) fn dead_columns(plan: &mut Plan, _: &Capabilities) {
     // How many of each buffer's first columns are read.
     let mut read = vec![0; plan.buffers.len()];

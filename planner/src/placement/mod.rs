@@ -31,10 +31,11 @@ pub use self::share::is_shareable;
 
 /// A step of more rows leaves few experts unchosen, and lasts long enough to hide a copy.
 const MOST_ROWS_ON_DEMAND: usize = 128;
-/// A prefetch is dealt out to the steps before it in so many equal shares, by their arithmetic.
-const SHARES: usize = 8;
-/// A share starts on a cache line.
-const LINE_VECTORS: usize = 128 / Fetch::VECTOR_BYTES;
+/// A prefetch is cut into so many equal slices, which overlap the steps before it in proportion to
+/// their arithmetic.
+const PREFETCH_SLICES: usize = 8;
+/// The rows and width of [`TRAFFIC`]: three counts of two words each.
+const TRAFFIC_SHAPE: (usize, usize) = (3, 2);
 
 /// Which weights are in host memory, by their tensors' names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,7 +93,7 @@ impl Placement {
             declared: BTreeMap::new(),
             admitted: None,
             staged_steps: 0,
-            window: 0,
+            last_staged: 0,
         };
         plan.steps.iter().cloned().for_each(|step| placer.place(step));
         placer.plan.verify().map_err(|error| Error::BrokenPlan("placement", error))?;
@@ -105,26 +106,26 @@ struct Placer<'a> {
     /// With the steps so far.
     plan: Plan,
     pinned: BTreeMap<String, BufferId>,
-    /// The caches, their tables and the counts.
+    /// The caches, their tables and the other state that placement adds.
     declared: BTreeMap<Allocation, BufferId>,
     /// The last choice that a cache was filled for.
     admitted: Option<(&'a ExpertCache, Choice)>,
-    /// The steps so far that read staging memory. They take turns with its two halves.
+    /// The steps so far that read staging memory. It is double-buffered, so they alternate.
     staged_steps: usize,
-    /// The index of the last of them, from which on the other half is free.
-    window: usize,
+    /// The index of the last of them. From there on, the other set of staging buffers is free.
+    last_staged: usize,
 }
 
 impl<'a> Placer<'a> {
     fn place(&mut self, mut step: Step) {
         let Kernel::Matmul(matmul) = &mut step.kernel else { return self.plan.steps.push(step) };
-        let mut weights = step_weights(matmul);
+        let mut weights = matmul.weights();
         weights.retain(|&id| matches!(self.plan[id].home, Home::Pinned(..)));
         if weights.is_empty() {
             return self.plan.steps.push(step);
         }
         let all_cacheable = |routing: &&Routing| {
-            step_weights(matmul).iter().all(|&id| is_cacheable(routing, &self.plan[id]))
+            matmul.weights().iter().all(|&id| is_cacheable(routing, &self.plan[id]))
         };
         let routing = matmul.routing.as_ref().filter(all_cacheable);
         let choice = routing.map(|it| Choice { expert: it.expert.clone(), slots: it.slots });
@@ -139,12 +140,12 @@ impl<'a> Placer<'a> {
     }
 
     fn through_cache(&mut self, mut step: Step, cache: &'a ExpertCache, choice: Choice) {
-        let (source, mut fetches) = (step_weights(matmul_of(&mut step))[0], None);
+        let (source, mut fetches) = (matmul_of(&mut step).weights()[0], None);
         if self.admitted.replace((cache, choice.clone())) != Some((cache, choice.clone())) {
             fetches = Some(self.admit(&step, cache, &choice));
         }
         let place = place_of(self.table(source, cache), choice.expert.clone());
-        let fetches = fetches.filter(|_| self.shares(&step, source));
+        let fetches = fetches.filter(|_| self.host_shares(&step, source));
         if let Some(fetches) = fetches {
             let is_cached = place.binary(Prim::Less, cache.slots);
             self.share_experts(&mut step, fetches, &is_cached);
@@ -164,19 +165,16 @@ impl<'a> Placer<'a> {
     /// Adds the steps that bring a choice into a cache, and returns the index of their first fetch.
     fn admit(&mut self, step: &Step, cache: &ExpertCache, choice: &Choice) -> usize {
         let (mut tables, mut fetches) = (Vec::new(), Vec::new());
-        let own = if let Kernel::Matmul(matmul) = &step.kernel {
-            step_weights(matmul)
-        } else {
-            Vec::new()
-        };
+        let own =
+            if let Kernel::Matmul(matmul) = &step.kernel { matmul.weights() } else { Vec::new() };
         for stack in &cache.stacks {
             let source = self.pinned[stack];
             let table = self.table(source, cache);
             if !tables.contains(&table) {
-                let is_shared = own.contains(&source) && self.shares(step, source);
+                let is_shared = own.contains(&source) && self.host_shares(step, source);
                 let admitted = if is_shared { self.admitted_misses() } else { Var::Col.into() };
                 let admit = Admit { choice: choice.clone(), admitted, slots: cache.slots, table };
-                self.plan.steps.push(beside(step, Kernel::Admit(admit), tables.is_empty()));
+                self.plan.steps.push(auxiliary(step, Kernel::Admit(admit), tables.is_empty()));
                 tables.push(table);
             }
             let (experts, target) = (self.plan[table].width, self.cached(source, cache));
@@ -185,9 +183,9 @@ impl<'a> Placer<'a> {
             let fetch = Fetch {
                 choice: Some(choice.clone()),
                 place: is_hit.select(experts, place_of(table, Var::Col.into())),
-                ..self.whole(source, experts, target)
+                ..self.fetch_all(source, experts, target)
             };
-            fetches.push(beside(step, Kernel::Fetch(fetch), fetches.is_empty()));
+            fetches.push(auxiliary(step, Kernel::Fetch(fetch), fetches.is_empty()));
         }
         let first = self.plan.steps.len();
         self.plan.steps.extend(fetches);
@@ -208,9 +206,9 @@ impl<'a> Placer<'a> {
         self.share_rows(&mut step, &mut fetches);
         if !(is_long && self.prefetch(&step, &fetches)) {
             let kernels = fetches.into_iter().map(Kernel::Fetch).enumerate();
-            self.plan.steps.extend(kernels.map(|(n, kernel)| beside(&step, kernel, n == 0)));
+            self.plan.steps.extend(kernels.map(|(n, kernel)| auxiliary(&step, kernel, n == 0)));
         }
-        (self.staged_steps, self.window) = (self.staged_steps + 1, self.plan.steps.len());
+        (self.staged_steps, self.last_staged) = (self.staged_steps + 1, self.plan.steps.len());
         self.plan.steps.push(step);
     }
 
@@ -229,26 +227,33 @@ impl<'a> Placer<'a> {
         let cache = cache.map(|cache| {
             (self.cached(source, cache), place_of(self.table(source, cache), Var::Col.into()))
         });
-        Fetch { choice: choice.filter(|_| !takes_all), cache, ..self.whole(source, blocks, target) }
+        Fetch {
+            choice: choice.filter(|_| !takes_all),
+            cache,
+            ..self.fetch_all(source, blocks, target)
+        }
     }
 
-    /// Deals a step's fetches out to the matmuls before it, if there are any.
+    /// Overlaps a step's fetches with the matmuls before it. Returns false if there are none.
     fn prefetch(&mut self, step: &Step, fetches: &[Fetch]) -> bool {
-        let costs = self.plan.steps[self.window..].iter().map(|step| cost(&self.plan, step));
+        let costs = self.plan.steps[self.last_staged..].iter().map(|step| cost(&self.plan, step));
         let costs = Vec::from_iter(costs);
         let (total, mut done): (usize, usize) = (costs.iter().sum(), 0);
         if total == 0 {
             return false;
         }
-        for (mut earlier, cost) in self.plan.steps.split_off(self.window).into_iter().zip(costs) {
-            let [first, end] = [done, done + cost].map(|done| (SHARES * done + total / 2) / total);
+        for (mut earlier, cost) in
+            self.plan.steps.split_off(self.last_staged).into_iter().zip(costs)
+        {
+            let [first, end] =
+                [done, done + cost].map(|done| (PREFETCH_SLICES * done + total / 2) / total);
             done += cost;
             for fetch in fetches {
-                let part = shares(fetch.part.len(), first..end);
+                let part = slice_vectors(fetch.part.len(), first..end);
                 if !part.is_empty() {
                     let kernel = Kernel::Fetch(Fetch { part, is_prefetch: true, ..fetch.clone() });
                     let barrier = std::mem::take(&mut earlier.barrier);
-                    self.plan.steps.push(beside(step, kernel, barrier));
+                    self.plan.steps.push(auxiliary(step, kernel, barrier));
                 }
             }
             self.plan.steps.push(earlier);
@@ -257,8 +262,8 @@ impl<'a> Placer<'a> {
     }
 
     /// A fetch of every block to the same place.
-    fn whole(&mut self, source: BufferId, blocks: usize, target: BufferId) -> Fetch {
-        let traffic = self.state(TRAFFIC.into(), 3, 2);
+    fn fetch_all(&mut self, source: BufferId, blocks: usize, target: BufferId) -> Fetch {
+        let traffic = self.state(TRAFFIC.into(), TRAFFIC_SHAPE.0, TRAFFIC_SHAPE.1);
         let (choice, cache, place, is_prefetch) = (None, None, Var::Col.into(), false);
         let fetch = Fetch {
             source,
@@ -287,7 +292,8 @@ impl<'a> Placer<'a> {
         self.declare(Buffer { rows: Dim::Fixed(rows), home, ..self.plan[stack] })
     }
 
-    /// The stacks that the host shares in are not admitted at every miss, and so have their own.
+    /// A cache's table of places. The stacks that the host has a share of are not admitted at every
+    /// miss, and so have a table of their own.
     fn table(&mut self, stack: BufferId, cache: &ExpertCache) -> BufferId {
         let is_shared = |name: &String| self.placement.shared.contains(name);
         let own = is_shared(&self.weights(stack).0.name);
@@ -322,12 +328,8 @@ fn matmul_of(step: &mut Step) -> &mut Matmul {
     matmul
 }
 
-fn step_weights(matmul: &Matmul) -> Vec<BufferId> {
-    matmul.segments.iter().flat_map(|s| &s.operands).map(|operand| operand.weights).collect()
-}
-
 /// A step that serves another, and is skipped whenever that is.
-fn beside(step: &Step, kernel: Kernel, barrier: bool) -> Step {
+fn auxiliary(step: &Step, kernel: Kernel, barrier: bool) -> Step {
     Step { rows: step.rows, role: step.role, kernel, barrier, schedule: 0 }
 }
 
@@ -343,9 +345,10 @@ fn cost(plan: &Plan, step: &Step) -> usize {
     step.rows.len(plan.capacity) * plan[*input].width / apart * columns
 }
 
-/// The vectors of some of the [`SHARES`] of a block.
-fn shares(vectors: usize, range: Range<usize>) -> Range<usize> {
-    let start =
-        |share: usize| (vectors * share / SHARES).next_multiple_of(LINE_VECTORS).min(vectors);
+/// The vectors of some of the [`PREFETCH_SLICES`] of a block.
+fn slice_vectors(vectors: usize, range: Range<usize>) -> Range<usize> {
+    let start = |slice: usize| {
+        (vectors * slice / PREFETCH_SLICES).next_multiple_of(Fetch::LINE_VECTORS).min(vectors)
+    };
     start(range.start)..start(range.end)
 }

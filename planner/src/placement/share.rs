@@ -7,14 +7,17 @@ use whipcrack_core::plan::{
     Step, Store,
 };
 
-use super::{Placer, beside, matmul_of};
+use super::{Placer, auxiliary, matmul_of};
 
 /// With more rows, the host is bound by its arithmetic and the bus is not.
 const MOST_ROWS: usize = 4;
 /// The most blocks in which a matrix is shared out.
 const MOST_BLOCKS: usize = 64;
-/// Is odd, and spreads the dither of a run's handovers over its range.
+/// An odd number, which spreads the dither of a run's handovers over its range.
 const DITHER_STRIDE: usize = 97;
+/// The columns of [`Handover::SHARE`].
+const SHARE_WORD: usize = 0;
+const DITHER_WORD: usize = 1;
 
 /// Whether the host can give a matmul's own sums for some of these weights. A sum over a row's slots
 /// runs through all their experts, and cannot be shared.
@@ -26,22 +29,19 @@ pub fn is_shareable(matmul: &Matmul, weights: &Buffer) -> bool {
             let segment = &matmul.segments[0];
             routing.fan == Fan::Out
                 && is_tiled(routing.columns(segment))
-                && segment.operands.iter().all(|operand| is_tiled(first_row(operand)))
+                && segment.operands.iter().all(|operand| is_tiled(operand.row_at(0)))
         })
 }
 
-fn first_row(operand: &Operand) -> usize {
-    operand.row.eval(&|_| 0_u32.into()).bits() as usize
-}
-
 impl Placer<'_> {
-    pub(super) fn shares(&self, step: &Step, weights: BufferId) -> bool {
+    /// Whether the host may compute a share of a step's matvec with these weights.
+    pub(super) fn host_shares(&self, step: &Step, weights: BufferId) -> bool {
         let is_few =
             self.plan.role == Role::Decode && step.rows.len(self.plan.capacity) <= MOST_ROWS;
         is_few && self.placement.shared.contains(&self.weights(weights).0.name)
     }
 
-    /// Has the fetches, which are yet to be added, skip the last blocks of a step's matrices.
+    /// Makes the fetches, which are yet to be added, skip the last blocks of a step's matrices.
     pub(super) fn share_rows(&mut self, step: &mut Step, fetches: &mut [Fetch]) {
         if matmul_of(step).routing.is_some() {
             return;
@@ -49,15 +49,15 @@ impl Placer<'_> {
         // For each part, its staged copy and the rows of it that the device has.
         let (mut parts, mut fetched, mut sums) = (Vec::new(), Vec::new(), 0);
         for fetch in fetches.iter_mut() {
-            if !self.shares(step, fetch.source) {
+            if !self.host_shares(step, fetch.source) {
                 continue;
             }
             let (tensor, packing) = self.weights(fetch.source);
             let (rows, tiles) = (tensor.rows(), tensor.rows() / packing.tile_rows);
             let blocks = (1..=MOST_BLOCKS).rfind(|&n| tiles.is_multiple_of(n)).unwrap_or(1);
-            let own = Expr::from(blocks) - self.share_word(0) * blocks / Handover::WHOLE;
+            let own = Expr::from(blocks) - self.share_word(SHARE_WORD) * blocks / Handover::WHOLE;
             let place = Expr::from(Var::Col).binary(Prim::Less, &own).select(Var::Col, blocks);
-            *fetch = Fetch { place, ..self.whole(fetch.source, blocks, fetch.target) };
+            *fetch = Fetch { place, ..self.fetch_all(fetch.source, blocks, fetch.target) };
             parts.push(HostPart { source: fetch.source, rows: 0..rows, blocks, first_sum: sums });
             fetched.push((fetch.target, sums, own * (rows / blocks)));
             sums += rows;
@@ -84,7 +84,7 @@ impl Placer<'_> {
         let (width, columns) = (segments[0].width, routing.columns(&segments[0]));
         let part = |(n, operand): (usize, &Operand)| HostPart {
             source: operand.weights,
-            rows: first_row(operand)..first_row(operand) + columns,
+            rows: operand.row_at(0)..operand.row_at(0) + columns,
             blocks: routing.experts,
             first_sum: n * width,
         };
@@ -100,9 +100,9 @@ impl Placer<'_> {
 
     /// How many of `Col` misses the device takes, at the next handover.
     pub(super) fn admitted_misses(&mut self) -> Expr {
-        let dither =
-            (self.share_word(1) + self.plan.handovers.len() * DITHER_STRIDE) % Handover::WHOLE;
-        Var::Col - (Var::Col * self.share_word(0) + dither) / Handover::WHOLE
+        let dither = (self.share_word(DITHER_WORD) + self.plan.handovers.len() * DITHER_STRIDE)
+            % Handover::WHOLE;
+        Var::Col - (Var::Col * self.share_word(SHARE_WORD) + dither) / Handover::WHOLE
     }
 
     fn share_word(&mut self, word: usize) -> Expr {
@@ -142,14 +142,14 @@ impl Placer<'_> {
             (RowLoop::elementwise(slots, vec![store]), false)
         }));
         let export =
-            loops.into_iter().map(|(rows, barrier)| beside(step, Kernel::Rows(rows), barrier));
+            loops.into_iter().map(|(rows, barrier)| auxiliary(step, Kernel::Rows(rows), barrier));
         let (export, matvec, fetches) = (export.collect(), fetches.end, fetches.start);
         self.plan.handovers.push(Handover { fetches, matvec, export, message, slots, parts, sums });
         self.push(state(Handover::SUMS, sums, Element::F32))
     }
 }
 
-/// Has an epilogue take the host's sums. For an operand that has some, `place` gives the condition
+/// Makes an epilogue take the host's sums. For an operand that has some, `place` gives the condition
 /// under which the device's own is right, and else the column of the host's.
 fn take_sums(
     segment: &mut Segment,
