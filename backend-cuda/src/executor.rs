@@ -14,7 +14,7 @@ use whipcrack_core::transfer::{self, Bus, Region, STAGING_BYTES, Span};
 use crate::driver::{Address, Context, Graph, Memory, Staging, Stream};
 use crate::program::Program;
 
-/// A server's batches have many mixes of sampling settings, so the graphs start afresh at this many.
+/// A server's batches have many mixes of sampling settings, so all graphs are dropped at this many.
 const MAX_GRAPHS: usize = 512;
 
 pub(crate) struct Runner {
@@ -28,7 +28,7 @@ pub(crate) struct Runner {
     results: VecDeque<Staging>,
     /// The bytes of results that each run not yet waited for will bring, oldest first.
     in_flight: VecDeque<usize>,
-    /// For bulk copies, from the first on.
+    /// For bulk copies. Each is allocated at its first use.
     stagings: Vec<Staging>,
     program: Program,
     context: Arc<Context>,

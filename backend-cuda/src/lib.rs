@@ -36,6 +36,8 @@ const WARPGROUPS: &str = "warpgroups";
 
 /// Left free for modules, graphs and the rounding of allocations.
 const RESERVE: usize = 192 << 20;
+/// CUDA 12.3, the first whose graphs can capture a dependent launch.
+const DEPENDENT_LAUNCH_VERSION: usize = 12030;
 
 /// Ways to ask less of a card than it offers.
 #[derive(Clone, Debug, Default)]
@@ -135,9 +137,11 @@ fn arch_of(card: &Card, options: &Options) -> Result<Arch, Error> {
     Ok(Arch { shared_bytes: arch.shared_bytes.min(card.shared_bytes), ..arch })
 }
 
-/// Graphs have known dependent launches since CUDA 12.3.
+/// Whether kernels use programmatic dependent launch.
 fn overlaps(card: &Card, arch: Arch, options: &Options) -> bool {
-    options.allow(DEPENDENT_LAUNCH) && arch.overlaps_launches() && card.version >= 12030
+    options.allow(DEPENDENT_LAUNCH)
+        && arch.overlaps_launches()
+        && card.version >= DEPENDENT_LAUNCH_VERSION
 }
 
 fn describe(index: usize, card: &Card, arch: Arch, options: &Options) -> Device {

@@ -56,7 +56,7 @@ pub(crate) fn allocate(
                 other => other,
             })?;
             // SAFETY: no kernel has its address yet.
-            home.pin(unsafe { memory.contents() });
+            home.pin(unsafe { memory.bytes_mut() });
             pinned += bytes;
             on_host.entry(allocation.clone()).or_insert(memory).address()?
         } else if is_constant(home) {

@@ -110,11 +110,11 @@ impl Program {
             let step = &self.plans[plan].steps[calls[0].step];
             let rows = step.rows.len(counts);
             if step.barrier && std::mem::take(&mut is_forked) {
-                stream.follow(side, event)?;
+                stream.wait_for(side, event)?;
                 follows_kernel = false;
             }
             if step.is_prefetch() {
-                side.follow(stream, event)?;
+                side.wait_for(stream, event)?;
                 (follows_kernel, is_forked) = (false, true);
             }
             for call in calls.iter().filter(|_| rows > 0) {
@@ -126,9 +126,9 @@ impl Program {
                 let blocks = call.grid.groups(rows).map(|blocks| blocks as u32);
                 let (function, overlaps) =
                     (&self.functions[call.function], follows_kernel && call.overlaps);
-                let own = if step.is_prefetch() { side } else { stream };
+                let queue = if step.is_prefetch() { side } else { stream };
                 // SAFETY: these are the parameters that `mlir::entry` gives every kernel.
-                unsafe { own.launch(function, blocks, &arguments, overlaps) }?;
+                unsafe { queue.launch(function, blocks, &arguments, overlaps) }?;
                 follows_kernel = !step.is_prefetch();
             }
         }

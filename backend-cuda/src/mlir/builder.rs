@@ -17,6 +17,10 @@ pub(super) const I32: &str = "i32";
 pub(super) const F32: &str = "f32";
 pub(super) const PTR: &str = "!llvm.ptr";
 
+// Predicates of `arith.cmpi`.
+const EQUAL: usize = 0;
+const UNSIGNED_LESS: usize = 6;
+
 /// Types and attributes are given as MLIR spells them.
 pub(super) struct Builder<'c> {
     context: &'c Context,
@@ -52,7 +56,7 @@ impl<'c> Op<'_, 'c> {
     /// Adds a region of one block with these arguments, which `fill` fills.
     pub fn region(self, arguments: &[&str], fill: impl FnOnce(&[Value<'c>])) -> Self {
         let ir = self.ir;
-        let typed: Vec<_> = arguments.iter().map(|ty| (ir.ty(ty), ir.nowhere())).collect();
+        let typed: Vec<_> = arguments.iter().map(|ty| (ir.ty(ty), ir.unknown_location())).collect();
         let block = Block::new(&typed);
         let values: Vec<Value> =
             (0..typed.len()).flat_map(|n| block.argument(n)).map(Into::into).collect();
@@ -97,7 +101,7 @@ impl<'c> Builder<'c> {
     /// A module that holds one `gpu.module`, which `fill` fills.
     pub fn module(&self, targets: &str, fill: impl FnOnce()) -> Module<'c> {
         let op = self.op("gpu.module", &[]).named("kernel").with("targets", targets);
-        let module = Module::new(self.nowhere());
+        let module = Module::new(self.unknown_location());
         module
             .body()
             .append_operation(op.region(&[], |_| fill()).parts.build().expect("it has no results"));
@@ -108,12 +112,15 @@ impl<'c> Builder<'c> {
         Type::parse(self.context, name).unwrap_or_else(|| panic!("bad type {name}"))
     }
 
-    fn nowhere(&self) -> Location<'c> {
+    fn unknown_location(&self) -> Location<'c> {
         Location::unknown(self.context)
     }
 
     pub fn op(&self, name: &str, operands: &[Value<'c>]) -> Op<'_, 'c> {
-        Op { ir: self, parts: OperationBuilder::new(name, self.nowhere()).add_operands(operands) }
+        Op {
+            ir: self,
+            parts: OperationBuilder::new(name, self.unknown_location()).add_operands(operands),
+        }
     }
 
     /// An operation of the `arith` dialect whose result has the type of its last operand.
@@ -144,11 +151,11 @@ impl<'c> Builder<'c> {
     }
 
     pub fn equal(&self, a: Value<'c>, b: Value<'c>) -> Value<'c> {
-        self.compare("arith.cmpi", 0, &[a, b])
+        self.compare("arith.cmpi", EQUAL, &[a, b])
     }
 
     pub fn below(&self, a: Value<'c>, b: Value<'c>) -> Value<'c> {
-        self.compare("arith.cmpi", 6, &[a, b])
+        self.compare("arith.cmpi", UNSIGNED_LESS, &[a, b])
     }
 
     /// `gpu.thread_id` or `gpu.block_id` along an axis.

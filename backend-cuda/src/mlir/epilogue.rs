@@ -7,8 +7,10 @@ use whipcrack_lowering::EarlyLoads;
 use super::body::{Scope, type_name};
 use super::builder::{F32, I32, PTR, Value};
 
-/// Where a selection's pick lies among a skeleton's results: after eight floats for each operand.
-const PICK: usize = 16;
+/// The floats that each of two operands has among a skeleton's results.
+const OPERAND_FLOATS: usize = 8;
+/// Where a selection's pick lies, after those.
+const PICK: usize = 2 * OPERAND_FLOATS;
 
 impl<'c> Scope<'_, 'c> {
     /// Defines a hook that returns an expression of a row or a column, or of both.
@@ -59,7 +61,11 @@ impl<'c> Scope<'_, 'c> {
             }
             for n in (0..2).filter(|&n| used.iter().any(|node| node.is(Var::Acc(n)))) {
                 (0..run).for_each(|lane| {
-                    body.assume(&Var::Acc(n).into(), lane, ir.get(results, F32, 8 * n + lane))
+                    body.assume(
+                        &Var::Acc(n).into(),
+                        lane,
+                        ir.get(results, F32, OPERAND_FLOATS * n + lane),
+                    )
                 });
             }
             let quantized = self.quantizing(stores);

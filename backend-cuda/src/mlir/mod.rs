@@ -65,9 +65,9 @@ fn context() -> Context {
 
 fn build<'c>(context: &'c Context, signature: &Signature) -> Module<'c> {
     let ir = Builder::new(context);
-    // Kernels that use what only their own generation has do not run on later ones.
-    let own = if signature.schedule.uses_warpgroups { "a" } else { "" };
-    let chip = format!("sm_{}{own}", signature.capability);
+    // wgmma needs the target sm_90a, whose code does not run on later generations.
+    let suffix = if signature.schedule.uses_warpgroups { "a" } else { "" };
+    let chip = format!("sm_{}{suffix}", signature.capability);
     let target = format!(r#"[#nvvm.target<O = 3, chip = "{chip}", features = "+ptx80">]"#);
     ir.module(&target, || entry::kernel(&ir, signature))
 }
@@ -77,9 +77,9 @@ fn lower(context: &Context, module: &Module, bitcode: &[u8]) -> Result<Vec<u8>, 
         // SAFETY: the bridge passes the text that it holds, and the vector that it was given.
         unsafe { (*receiver.cast::<Vec<u8>>()).extend(std::slice::from_raw_parts(text, len)) }
     }
-    let (mut ptx, mut complaints): (Vec<u8>, Vec<String>) = Default::default();
+    let (mut ptx, mut diagnostics): (Vec<u8>, Vec<String>) = Default::default();
     let handler = context.attach_diagnostic_handler(|diagnostic| {
-        complaints.push(diagnostic.to_string());
+        diagnostics.push(diagnostic.to_string());
         true
     });
     if module.as_operation().verify() {
@@ -91,7 +91,7 @@ fn lower(context: &Context, module: &Module, bitcode: &[u8]) -> Result<Vec<u8>, 
     }
     context.detach_diagnostic_handler(handler);
     match ptx.is_empty() {
-        true => Err(Error::Compile(complaints.join("; "))),
+        true => Err(Error::Compile(diagnostics.join("; "))),
         false => Ok(ptx),
     }
 }

@@ -16,7 +16,7 @@ use super::builder::{F32, I32, PTR, Value};
 use crate::arch::WARP;
 use crate::schedule::Schedule;
 
-/// The size of a unit of quantized activations.
+/// A type as large as the skeletons' `BlockQ8`, a unit of quantized activations.
 const BLOCK_Q8: &str = "!llvm.array<48 x i8>";
 
 /// One block's part of a row loop.
@@ -154,7 +154,7 @@ impl<'b, 'c> Block<'b, 'c> {
             run
         };
         for (n, (kind, term)) in self.rows.reductions.iter().enumerate() {
-            let each = ir.op("scf.for", &[&bounds[..], &[self.nothing(*kind)]].concat());
+            let each = ir.op("scf.for", &[&bounds[..], &[self.identity(*kind)]].concat());
             let each = each.region(&[I32, F32], |values| {
                 let part = self.fold_run(*kind, &mut run(values[0], &totals), term);
                 ir.op("scf.yield", &[self.fold(*kind, values[1], part)]).effect();
@@ -214,7 +214,7 @@ impl<'b, 'c> Block<'b, 'c> {
         };
     }
 
-    fn nothing(&self, kind: Reduction) -> Value<'c> {
+    fn identity(&self, kind: Reduction) -> Value<'c> {
         let value: f32 = if kind == Reduction::Max { f32::NEG_INFINITY } else { 0.0 };
         self.scope.ir.literal(value.to_bits(), F32)
     }
@@ -230,7 +230,7 @@ impl<'b, 'c> Block<'b, 'c> {
 
     fn fold_run(&self, kind: Reduction, run: &mut Run<'b, 'c>, term: &Expr) -> Value<'c> {
         let part = self.fold_all(kind, self.order.within_run, &run.body.lanes(term));
-        self.scope.ir.arith("select", &[run.exists, part, self.nothing(kind)])
+        self.scope.ir.arith("select", &[run.exists, part, self.identity(kind)])
     }
 
     /// Folds the parts of all threads, by way of 32 floats of shared memory.

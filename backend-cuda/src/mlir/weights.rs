@@ -15,7 +15,7 @@ pub(super) enum Wanted {
     Floats,
     /// Codes, from the formats that have them.
     Codes,
-    /// Codes from which the format's zero is already taken, which spares it its minimums. That
+    /// Codes with the format's zero point already subtracted, so that no minimum is needed. That
     /// pays where a decoded unit multiplies many rows.
     CentredCodes,
 }

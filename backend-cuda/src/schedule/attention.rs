@@ -13,7 +13,7 @@ const MAX_FLASH_WARPS: usize = 8;
 const FLASH_STAGING_BYTES: usize = 8 * (UNIT + 8) * size_of::<f32>();
 /// The dimensions in a panel of wgmma, and the keys in a stage of such panels.
 const PANEL: usize = 64;
-/// `splits` has eight warps and takes a key for each of an MMA's K dimension, twice in a split.
+/// `splits` has eight warps. In a split, each takes two tiles of `MMA_K` keys.
 const SPLIT_WARPS: usize = 8;
 const MMA_K: usize = 16;
 const SPLIT_POSITIONS: usize = 2 * SPLIT_WARPS * MMA_K;

@@ -14,8 +14,8 @@ use super::{Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARP
 /// The rows of weights that a warp loads together, one for each lane.
 const STRIP: usize = WARP;
 
-/// What a block of `wgmma` costs whatever its height, and so does each of its strips, as the rows of a
-/// strip that take as long.
+/// The fixed cost of a `wgmma` block, and that of each of its strips, in units of the time that one
+/// row of one strip takes.
 const OVERHEAD_ROWS: usize = 64;
 /// The words of float weights that a producer thread has registers for.
 const FLOAT_WORDS: usize = 32;
@@ -34,6 +34,16 @@ struct WgmmaTile {
     resident: usize,
 }
 
+/// The pipeline of a [`WgmmaTile`].
+struct Stages {
+    /// The stages whose MMAs may still be running when the next starts.
+    pending: usize,
+    /// The stages of activations in shared memory.
+    inputs: usize,
+    /// Those of weights.
+    weights: usize,
+}
+
 impl WgmmaTile {
     const fn new(m: usize, strips: usize, depth: usize, producer_warps: usize) -> Self {
         let resident = if m <= 32 && strips * depth <= 8 { 2 } else { 1 };
@@ -42,6 +52,7 @@ impl WgmmaTile {
 
     /// The tiles that suit a batch of so many rows.
     fn candidates(rows: usize) -> Vec<Self> {
+        // Each is (m, strips, depth, producer_warps).
         let shapes: &[_] = match rows {
             ..=32 => {
                 let m = rows.next_multiple_of(MMA_M);
@@ -89,16 +100,16 @@ impl WgmmaTile {
         (self.strips * self.depth).div_ceil(self.loaders())
     }
 
-    /// The stages that may still be multiplied when the next starts, and those of activations and of
-    /// weights in shared memory. Copies run two ahead, and decoding one.
-    fn stages(self) -> [usize; 3] {
+    /// Copies run two stages ahead, and decoding one.
+    fn stages(self) -> Stages {
         let pending = usize::from(self.resident == 1 || self.producer_warps > 0);
-        [pending, pending + 3, pending + if self.producer_warps == 0 { 3 } else { 2 }]
+        let weights = pending + if self.producer_warps == 0 { 3 } else { 2 };
+        Stages { pending, inputs: pending + 3, weights }
     }
 
     /// The sums take the place of the stages, in rows that are padded by four.
     fn shared_bytes(self) -> usize {
-        let [_, inputs, weights] = self.stages();
+        let Stages { inputs, weights, .. } = self.stages();
         let stages =
             (inputs * self.m + weights * self.n()) * Element::F16.size_of(self.depth * UNIT);
         stages.max(self.m * (self.n() + 4) * size_of::<f32>())
@@ -188,7 +199,7 @@ impl Job<'_> {
             _ if tile.loads_per_thread() == 1 => (2, true),
             _ => (3, false),
         };
-        let [pending, input_stages, weight_stages] = tile.stages();
+        let stages = tile.stages();
         let schedule = Schedule {
             uses_warpgroups: true,
             min_resident_blocks: Some(tile.resident),
@@ -200,9 +211,9 @@ impl Job<'_> {
                 ("LOADERS", tile.loaders()),
                 ("PREFETCH_STAGES", prefetch_stages),
                 ("FETCH_TOGETHER", fetch_together.into()),
-                ("PENDING", pending),
-                ("INPUT_STAGES", input_stages),
-                ("WEIGHT_STAGES", weight_stages),
+                ("PENDING", stages.pending),
+                ("INPUT_STAGES", stages.inputs),
+                ("WEIGHT_STAGES", stages.weights),
             ],
             ..Schedule::new("wgmma", tile.warps() * WARP)
         };

@@ -23,7 +23,7 @@ const BANK_ROW_BYTES: usize = 128;
 const RESERVED_BYTES: usize = 1024;
 /// The columns that a block of `batch` computes: one for each lane to decode.
 const BATCH_COLUMNS: usize = WARP;
-/// Its rows are one or two of an MMA's N dimension.
+/// An MMA's N dimension. A block of `batch` has this many rows, or twice as many.
 const MMA_N: usize = 8;
 /// The prefetched units that a multiprocessor has registers for in `batch`: 512 threads with two
 /// each, or 256 with four.

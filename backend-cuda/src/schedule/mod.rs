@@ -161,12 +161,13 @@ fn plain<const N: usize>(
     (Schedule { constants, shared_bytes, ..Schedule::new(skeleton, THREADS) }, grid)
 }
 
+/// A step that is being scheduled.
 struct Job<'p> {
     plan: &'p Plan,
     step: &'p Step,
     arch: Arch,
     lowering: Lowering<'p>,
-    /// By the steps before this one.
+    /// What the steps before this one write.
     written: &'p BTreeSet<Allocation>,
 }
 
@@ -193,7 +194,8 @@ impl Job<'_> {
             Kernel::TopK(top) => top_k(top),
             Kernel::Fetch(fetch) => {
                 // Two pointers and a flag for each block, and three counts.
-                let shared_bytes = fetch.blocks * (2 * size_of::<u64>() + size_of::<u32>()) + 12;
+                let shared_bytes =
+                    fetch.blocks * (2 * size_of::<u64>() + size_of::<u32>()) + 3 * size_of::<u32>();
                 plain("fetch_blocks", self.lowering.fetch(fetch), shared_bytes)
             }
             Kernel::Admit(admit) => {
