@@ -30,8 +30,8 @@ pub const WHIP_LOG_DEBUG: u32 = 4;
 pub type whip_log =
     Option<unsafe extern "C" fn(user: *mut c_void, level: u32, message: *const c_char)>;
 
-/// With more waiting than this, the oldest go.
-const MOST_WAITING: usize = 1024;
+/// The most messages that wait. Beyond that, the oldest are dropped.
+const MAX_WAITING: usize = 1024;
 
 /// The least important level that is kept; zero for none.
 static LEVEL: AtomicU32 = AtomicU32::new(0);
@@ -113,7 +113,7 @@ impl Subscriber for Collector {
             name => _ = write!(text, " {name}={value:?}"),
         });
         let Ok(mut waiting) = WAITING.lock() else { return };
-        if waiting.len() == MOST_WAITING {
+        if waiting.len() == MAX_WAITING {
             waiting.pop_front();
         }
         waiting.push_back((level_of(event.metadata()), c_string(&text)));

@@ -25,7 +25,7 @@ pub(crate) unsafe fn reporter(
 ) -> impl Fn(&str, u64, u64) {
     move |stage, done, total| {
         // SAFETY: the caller's promise; the string outlives the call.
-        progress.inspect(|tell| unsafe { tell(user, c_string(stage).as_ptr(), done, total) });
+        progress.inspect(|report| unsafe { report(user, c_string(stage).as_ptr(), done, total) });
     }
 }
 
@@ -67,9 +67,9 @@ pub unsafe extern "C" fn whip_fetch(
     guard(|| {
         let out = cleared(path)?;
         // SAFETY: the header's rules.
-        let (name, mut tell) =
+        let (name, mut report) =
             unsafe { (string(repository, "the name")?, reporter(progress, user)) };
-        *out = copy_to_c(hub::fetch(name, &mut tell)?.as_os_str().as_encoded_bytes())?.cast();
+        *out = copy_to_c(hub::fetch(name, &mut report)?.as_os_str().as_encoded_bytes())?.cast();
         Ok(())
     })
 }

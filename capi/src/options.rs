@@ -14,6 +14,8 @@ use crate::status::{Failure, Result, WHIP_UNSUPPORTED, invalid};
 
 /// No struct will ever be larger, so a size above this was never set.
 const MAX_STRUCT_BYTES: usize = 4096;
+/// The limit that `whip_options.threads` documents.
+const MAX_THREADS: usize = 1024;
 
 /// How a session, a scheduler or a runtime is set up.
 #[repr(C)]
@@ -158,8 +160,11 @@ pub(crate) unsafe fn options(from: *const whip_options) -> Result<Options> {
     {
         return Err(invalid("the processor is device 0"));
     }
-    if own.threads > 1024 {
-        return Err(invalid(format!("there can be up to 1024 threads, not {}", own.threads)));
+    if own.threads > MAX_THREADS {
+        return Err(invalid(format!(
+            "there can be up to {MAX_THREADS} threads, not {}",
+            own.threads
+        )));
     }
     (options.context, options.threads) = (nonzero(own.context), nonzero(own.threads));
     options.chunk = nonzero(own.chunk).unwrap_or(options.chunk);

@@ -78,9 +78,8 @@ impl Plans {
             ));
         }
         options.draft = nonzero(own.draft).unwrap_or(DEFAULT_DRAFT);
-        let main = Blueprint::new(&model.model, &options)?;
-        (options.context, options.draft) = (Some(main.context()), 0);
-        Ok(Self { main, draft: Some(Blueprint::new(&draft.model, &options)?) })
+        let [main, draft] = Blueprint::with_draft(&model.model, &draft.model, &options)?;
+        Ok(Self { main, draft: Some(draft) })
     }
 
     fn bytes(&self, part: fn(Footprint) -> usize) -> u64 {
@@ -131,7 +130,7 @@ pub unsafe extern "C" fn whip_scheduler_new(
         let model = non_null(model, "the model")?.0.clone();
         model.tokenizer()?;
         // SAFETY: the header's rules.
-        let (source, plans, tell) = unsafe {
+        let (source, plans, report) = unsafe {
             let own = options::read(scheduling, "whip_scheduling")?;
             let source = optional_string(own.chat_template, "the template")?;
             (source, Plans::new(&model, options, &own)?, reporter(progress, user))
@@ -140,7 +139,7 @@ pub unsafe extern "C" fn whip_scheduler_new(
         let template = template.map_or_else(|| model.template(), Ok);
         let (device, context) = (Described::new(plans.main.device()), plans.main.context());
         let bytes = plans.bytes(|needs| needs.total);
-        let load = |plan, stage| Session::load_watched(plan, |done, all| tell(stage, done, all));
+        let load = |plan, stage| Session::load_watched(plan, |done, all| report(stage, done, all));
         let session = load(plans.main, "loading")?;
         let worker = Worker::start(match plans.draft {
             Some(draft) => {

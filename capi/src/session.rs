@@ -100,11 +100,12 @@ pub unsafe extern "C" fn whip_session_new(
     create(session, || {
         let model = &non_null(model, "the model")?.0;
         // SAFETY: the header's rules.
-        let (options, tell) = unsafe { (options::options(options)?, reporter(progress, user)) };
+        let (options, report) = unsafe { (options::options(options)?, reporter(progress, user)) };
         let blueprint = Blueprint::new(&model.model, &options)?;
         let (device, context) = (Described::new(blueprint.device()), blueprint.context());
         let bytes = blueprint.footprint().total as u64;
-        let loaded = Session::load_watched(blueprint, |done, total| tell("loading", done, total))?;
+        let loaded =
+            Session::load_watched(blueprint, |done, total| report("loading", done, total))?;
         let state = State { generator: Generator::new(model.clone(), loaded)?, piece: None };
         let (state, cancelled) = (Mutex::new(state), AtomicBool::new(false));
         Ok(whip_session {

@@ -255,8 +255,8 @@ pub extern "C" fn whip_stream_next(
         let (out, stream) =
             (non_null(event, "the place for the result")?, non_null(stream, "the stream")?);
         *out = ptr::null();
-        let patience = u64::try_from(milliseconds).ok().map(Duration::from_millis);
-        let deadline = patience.and_then(|patience| Instant::now().checked_add(patience));
+        let timeout = u64::try_from(milliseconds).ok().map(Duration::from_millis);
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let reader = &mut *lock(&stream.reader)?;
         while let Some(delta) = stream.wait(reader, deadline)? {
             if let Some(held) = HeldEvent::new(delta, reader.stream.usage()) {

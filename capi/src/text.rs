@@ -43,7 +43,7 @@ pub unsafe extern "C" fn whip_tokenize(
     tokens: Option<&mut *mut u32>,
     count: Option<&mut usize>,
 ) -> whip_status {
-    hand_out(tokens, count, || {
+    return_tokens(tokens, count, || {
         let tokenizer = non_null(model, "the model")?.0.tokenizer()?;
         // SAFETY: the header's rules.
         let text = utf8(unsafe { array(text.cast(), size, "the text") }?, "the text")?;
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn whip_chat_encode(
     tokens: Option<&mut *mut u32>,
     count: Option<&mut usize>,
 ) -> whip_status {
-    hand_out(tokens, count, || {
+    return_tokens(tokens, count, || {
         // SAFETY: the header's rules.
         let (template, tokenizer, messages) =
             unsafe { chat(model, messages, message_count, flags) }?;
@@ -154,7 +154,7 @@ unsafe fn chat(
     Ok((template, model.tokenizer()?, owned))
 }
 
-fn hand_out(
+fn return_tokens(
     tokens: Option<&mut *mut u32>,
     count: Option<&mut usize>,
     encode: impl FnOnce() -> Result<Vec<u32>>,

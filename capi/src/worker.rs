@@ -35,9 +35,10 @@ impl Worker {
     pub fn start(mut scheduler: Scheduler<Client>) -> Result<Self> {
         let ((requests, inbox), status) = (mpsc::channel(), Arc::<Status>::default());
         let shared = status.clone();
-        // The failure is set before the scheduler is dropped, which is what wakes the readers.
+        // Dropping the scheduler and the unsent events wakes the readers, so the failure is set first.
         let body = move || {
-            if let Err(error) = work(&mut scheduler, &inbox, &shared) {
+            let mut events = Vec::new();
+            if let Err(error) = work(&mut scheduler, &inbox, &mut events, &shared) {
                 _ = shared.failure.set(error.into());
             }
         };
@@ -79,12 +80,12 @@ impl Drop for Worker {
 fn work(
     scheduler: &mut Scheduler<Client>,
     inbox: &Receiver<Job>,
+    events: &mut Vec<(Client, Event)>,
     status: &Status,
 ) -> std::result::Result<(), Error> {
-    let mut events: Vec<(Client, Event)> = Vec::new();
     loop {
         scheduler.retain(|client| !client.cancelled.load(Ordering::Relaxed));
-        // Whoever has read an event finds it in the statistics.
+        // Statistics are updated before events are sent, so that they count every event that was read.
         if let Ok(mut statistics) = status.statistics.lock() {
             *statistics = scheduler.statistics();
         }
