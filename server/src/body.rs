@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::error::ApiError;
 
-/// A value of two bytes takes 72 once it is parsed. This is twice the ids of the longest context.
+/// Two bytes of JSON, such as `1,`, take 72 as a `Value`. This is twice the ids of the longest context.
 const MAX_VALUES: usize = 1 << 21;
 
 /// Parses an object. A byte-order mark is skipped, and half of a surrogate pair, which a client
@@ -28,7 +28,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
         body.extend(extra);
     }
     body.retain(|_, value| !value.is_null());
-    body.values_mut().for_each(make_whole);
+    body.values_mut().for_each(float_to_integer);
     Ok(body.into())
 }
 
@@ -54,7 +54,7 @@ pub(crate) fn fields_at<'a, T: Deserialize<'a>>(
 }
 
 /// Makes `40.0` an integer, which a field of either type of number takes.
-fn make_whole(value: &mut Value) {
+fn float_to_integer(value: &mut Value) {
     if let Some(number) = value.as_f64().filter(|_| value.is_f64())
         && number as i64 as f64 == number
     {

@@ -26,7 +26,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 /// How long their clients then have to receive the final error.
 const SHUTDOWN_FLUSH: Duration = Duration::from_secs(1);
 /// A new connection has this long to send its request before it can be taken for idle.
-const YOUTH: Duration = Duration::from_millis(500);
+const NEW_CONNECTION_GRACE: Duration = Duration::from_millis(500);
 /// A lack of room for connections is logged at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -72,7 +72,7 @@ async fn accept(listener: TcpListener, server: &'static Server, closing: &watch:
         let lack = match room.clone().try_acquire_owned() {
             Err(_) => format!("all {limit} connections are in use"),
             Ok(permit) => match listener.accept().await {
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(error) if client_left(&error) => continue,
                 Err(error) => format!("no connection can be accepted: {error}"),
                 Ok((tcp, _)) => {
                     let served =
@@ -87,29 +87,35 @@ async fn accept(listener: TcpListener, server: &'static Server, closing: &watch:
             warned = Some(Instant::now());
         }
         closing.send_replace(());
-        _ = timeout(YOUTH, room.acquire_many(room.available_permits() as u32 + 1)).await;
+        _ = timeout(NEW_CONNECTION_GRACE, room.acquire_many(room.available_permits() as u32 + 1))
+            .await;
     }
+}
+
+/// Whether `accept` failed because a client hung up while it was queued. Windows reports a reset.
+fn client_left(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset)
 }
 
 async fn serve(
     tcp: TcpStream,
     router: Router,
-    patience: Duration,
+    idle_timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
     // Without this, a token could wait for the last one's acknowledgement.
     _ = tcp.set_nodelay(true);
     let mut stream = TimeoutStream::new(tcp);
-    stream.set_write_timeout(Some(patience));
+    stream.set_write_timeout(Some(idle_timeout));
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(patience)
+            .header_read_timeout(idle_timeout)
             .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router))
     );
     tokio::select! {
         _ = connection.as_mut() => return,
-        _ = async { (sleep(YOUTH).await, closing.changed().await) } => {}
+        _ = async { (sleep(NEW_CONNECTION_GRACE).await, closing.changed().await) } => {}
     }
     connection.as_mut().graceful_shutdown();
     _ = connection.await;

@@ -89,7 +89,7 @@ impl From<Content> for ToolOutput {
 }
 
 impl ToolOutput {
-    /// Marks it as a failure.
+    /// Puts a label, such as `Error: `, before its text.
     pub fn label(&mut self, label: &str) {
         match self.0.first_mut() {
             Some(Part::Text(text)) => text.insert_str(0, label),

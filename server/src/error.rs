@@ -47,6 +47,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn panicked() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the request's thread panicked")
+    }
+
     pub fn in_field(field: &str, fault: impl Display) -> Self {
         Self::invalid(format!("{field}: {fault}")).with("param", field)
     }

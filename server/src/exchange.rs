@@ -25,7 +25,7 @@ use crate::output::{self, Output};
 use crate::raw::Raw;
 use crate::residents::Lease;
 use crate::server::{Permit, Server};
-use crate::worker::{Client, Notice, Place};
+use crate::worker::{Admission, Client, Notice};
 
 /// A request is cancelled once its client is behind by so many tokens, beside any that are echoed.
 const MAX_UNREAD: usize = 1 << 15;
@@ -72,7 +72,7 @@ pub(crate) struct Step {
     pub deltas: Vec<Delta>,
     /// The choice's, so far.
     pub usage: Usage,
-    /// How far its prompt has been read, if that is wanted and has changed.
+    /// The progress of its prefill, if that is wanted and has changed.
     pub progress: Option<Value>,
     /// Whether every choice has now finished.
     pub is_last: bool,
@@ -95,9 +95,7 @@ pub(crate) async fn respond(
     body: Body,
     decoder: Decoder,
 ) -> Result<Response, ApiError> {
-    let upload = server.intake.read(body).await?;
-    let permit = server.enqueue()?;
-    let upload = server.intake.work(|| upload.parse()).await?;
+    let (upload, permit) = server.receive(body).await?;
     server.model(upload.body["model"].as_str()).await?.require(false)?;
     let lease = server.lease(upload.body["model"].as_str()).await?;
     let model = lease.resident.model;
@@ -122,15 +120,15 @@ struct Work {
 struct Choice {
     stream: Stream<'static>,
     lines: LineLimits,
-    place: Arc<Place>,
+    admission: Arc<Admission>,
     started: Instant,
-    /// If its progress is wanted, the prompt's tokens that it has been told of.
+    /// `None` unless progress is wanted; then the count of prompt tokens last reported, if any.
     reported: Option<Option<usize>>,
 }
 
 impl Drop for Work {
     fn drop(&mut self) {
-        self.choices.iter().for_each(|choice| choice.place.free());
+        self.choices.iter().for_each(|choice| choice.admission.free());
         let usages = self.choices.iter().map(|choice| choice.stream.usage());
         self.line.add_work(&self.model.settings.name, output::total(usages, 1));
         if !self.is_finished() {
@@ -159,12 +157,13 @@ impl Exchange {
         let (sender, notices) =
             mpsc::channel(MAX_UNREAD + choices.iter().map(echoed).sum::<usize>());
         let submit = |(choice, ((request, stream), permit))| {
-            let place = Arc::new(Place(Some((permit, lease.clone())).into()));
+            let admission = Arc::new(Admission(Some((permit, lease.clone())).into()));
             let (notices, wants_progress) = (sender.clone(), has_progress);
-            let client = Client { choice, notices, place: Arc::clone(&place), wants_progress };
+            let client =
+                Client { choice, notices, admission: Arc::clone(&admission), wants_progress };
             lease.resident.worker.submit(request, client);
             let reported = has_progress.then_some(None);
-            Choice { stream, lines: lines.clone(), place, started: line.arrival, reported }
+            Choice { stream, lines: lines.clone(), admission, started: line.arrival, reported }
         };
         let choices = choices.into_iter().zip(permits).enumerate().map(submit).collect();
         Ok(Self { work: Work { model, choices, line }, notices, encoder })
@@ -231,7 +230,7 @@ impl Exchange {
 
     fn take(&mut self, choice: usize, event: Event, time: Instant) -> Result<Step, ApiError> {
         let Work { model, choices, line } = &mut self.work;
-        let Choice { stream, lines, place, started, .. } = &mut choices[choice];
+        let Choice { stream, lines, admission, started, .. } = &mut choices[choice];
         let (metrics, generated) = (&model.server.metrics, stream.usage().generated);
         let mut done = None;
         if let Event::Started { cached } = event {
@@ -245,12 +244,12 @@ impl Exchange {
         }
         lines.apply(stream, &mut deltas);
         if stream.is_finished() {
-            place.free();
+            admission.free();
         }
         Ok(self.step(choice, deltas, done))
     }
 
-    /// `done` counts the prompt's tokens that have been read, if that may be news.
+    /// `done` counts the prompt's tokens that have been prefilled, if that may have changed.
     fn step(&mut self, choice: usize, deltas: Vec<Delta>, done: Option<usize>) -> Step {
         let is_last = self.work.is_finished();
         let Choice { stream, started, reported, .. } = &mut self.work.choices[choice];

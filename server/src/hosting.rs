@@ -4,7 +4,7 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use whipcrack_engine::diffusion::Pipeline;
 
 pub use crate::log::TARGET as LOG_TARGET;
@@ -76,6 +76,13 @@ impl Default for Policy {
     }
 }
 
+impl Policy {
+    /// The most requests that may be running or waiting.
+    pub(crate) fn capacity(&self) -> usize {
+        self.parallel.saturating_add(self.queue).min(Semaphore::MAX_PERMITS)
+    }
+}
+
 /// A model that is on the device already, and answers to every name.
 pub type Sole = (Settings, Options, Engine);
 
@@ -100,4 +107,15 @@ pub fn serve(
     });
     runtime.shutdown_background();
     served
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_capacity_fits_a_semaphore() {
+        let policy = Policy { parallel: usize::MAX, ..Policy::default() };
+        assert!(Semaphore::new(policy.capacity()).try_acquire().is_ok());
+    }
 }

@@ -8,6 +8,7 @@ pub(crate) fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+/// From the keys that the standard library draws for its hash maps.
 pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(())
 }

@@ -1,6 +1,5 @@
 //! OpenAI's `/v1/images/generations`.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::ControlFlow;
 
 use axum::body::Body;
@@ -14,7 +13,7 @@ use whipcrack_engine::diffusion::Recipe;
 
 use crate::body::fields;
 use crate::error::{ApiError, Json};
-use crate::ids::now;
+use crate::ids::{now, random};
 use crate::server::State;
 
 /// OpenAI's limit.
@@ -73,7 +72,7 @@ fn recipes(body: &Value) -> Result<Vec<Recipe>, ApiError> {
     let first = request
         .seed
         .and_then(|seed| u64::try_from(seed).ok())
-        .unwrap_or_else(|| RandomState::new().hash_one(()) >> u32::BITS);
+        .unwrap_or_else(|| random() >> u32::BITS);
     let nth = |n: usize| {
         let mut own = recipe.clone();
         own.seed = first.wrapping_add(n as u64);
@@ -105,9 +104,7 @@ pub(crate) async fn generate(Shared(server): State, body: Body) -> Result<Json, 
         let images: Result<Value, ApiError> = recipes.iter().map(image).collect();
         _ = sender.send(images);
     });
-    let panicked =
-        |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request's thread panicked");
     let mut response = json!({"created": now(), "output_format": "png"});
-    response["data"] = receiver.await.map_err(panicked)??;
+    response["data"] = receiver.await.map_err(|_| ApiError::panicked())??;
     Ok(Json(response))
 }

@@ -13,12 +13,12 @@ use crate::server::{Server, State, locked};
 use crate::{model, parameters};
 
 #[derive(Default, Deserialize)]
-pub(crate) struct Wanted {
+pub(crate) struct Params {
     model: Option<String>,
     fail_on_no_slot: Option<String>,
 }
 
-type Wishes = Result<Query<Wanted>, QueryRejection>;
+type MaybeParams = Result<Query<Params>, QueryRejection>;
 
 pub(crate) async fn health() -> Json {
     Json(json!({"status": "ok"}))
@@ -33,8 +33,8 @@ pub(crate) async fn model(
     Shared(server): State,
     Path(name): Path<String>,
 ) -> Result<Json, ApiError> {
-    let meant = server.meant(Some(&name));
-    let name = names(server).await?.into_iter().find(|it| Some(it.as_str()) == meant);
+    let resolved = server.resolve_name(Some(&name));
+    let name = names(server).await?.into_iter().find(|it| Some(it.as_str()) == resolved);
     Ok(Json(describe(server, &name.ok_or_else(model::not_listed)?)))
 }
 
@@ -67,8 +67,8 @@ fn describe(server: &Server, name: &str) -> Value {
 }
 
 /// This loads no model. The device and the context are those of its latest load, if it has had one.
-pub(crate) async fn props(Shared(server): State, wanted: Wishes) -> Result<Json, ApiError> {
-    let model = server.model(wanted.unwrap_or_default().model.as_deref()).await?;
+pub(crate) async fn props(Shared(server): State, query: MaybeParams) -> Result<Json, ApiError> {
+    let model = server.model(query.unwrap_or_default().model.as_deref()).await?;
     let (settings, tokenizer) = (&model.settings, &model.settings.tokenizer);
     let defaults = parameters::completion(model, &json!({}), Prompt::Tokens(Vec::new()))?;
     let mut params = parameters::to_json(&defaults);
@@ -102,16 +102,16 @@ pub(crate) async fn props(Shared(server): State, wanted: Wishes) -> Result<Json,
 }
 
 /// A slot for each request that can run, those in use first. Any may take the whole context.
-pub(crate) async fn slots(Shared(server): State, wanted: Wishes) -> Result<Json, ApiError> {
+pub(crate) async fn slots(Shared(server): State, query: MaybeParams) -> Result<Json, ApiError> {
     if !server.policy.slots {
         let message = "the server was started with --no-slots";
         return Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message));
     }
-    let (wanted, count) = (wanted.unwrap_or_default(), server.policy.parallel);
-    let model = server.model(wanted.model.as_deref()).await?;
+    let (query, count) = (query.unwrap_or_default(), server.policy.parallel);
+    let model = server.model(query.model.as_deref()).await?;
     let resident = server.residents.find(Some(&model.settings.name));
-    let running = resident.map(|it| it.worker.load().running).unwrap_or_default();
-    if wanted.fail_on_no_slot.is_some() && running.len() >= count {
+    let running = resident.map(|it| it.worker.snapshot().running).unwrap_or_default();
+    if query.fail_on_no_slot.is_some() && running.len() >= count {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot is free"));
     }
     let slot = |id: usize| {

@@ -19,18 +19,20 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 /// A body of more than this takes its whole length out of [`UPLOAD_BYTES`], or waits for it.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 const UPLOAD_BYTES: usize = 128 << 20;
-/// While others wait for that room, an upload must bring a small body's worth in each such time.
+/// While others wait for that room, an upload must deliver [`SMALL_BODY_BYTES`] in each such interval.
 const PACE: Duration = Duration::from_secs(1);
 /// Requests that are parsed, rendered, tokenized and compiled at once.
 const THREADS: usize = 4;
-/// As many again, and more, may be finishing the work of clients that have left.
+/// Those, and the threads that are finishing work for clients that have left.
 const ALL_THREADS: usize = 16;
 
 pub(crate) struct Intake {
     room: Semaphore,
     /// The uploads that wait for room.
     waiting: AtomicUsize,
-    turns: Semaphore,
+    /// A permit for each piece of work whose client still waits.
+    active: Semaphore,
+    /// The same for all work.
     threads: Semaphore,
     timeout: Duration,
 }
@@ -59,7 +61,7 @@ impl Intake {
         Self {
             room: Semaphore::new(UPLOAD_BYTES),
             waiting: AtomicUsize::new(0),
-            turns: Semaphore::new(THREADS),
+            active: Semaphore::new(THREADS),
             threads: Semaphore::new(ALL_THREADS),
             timeout,
         }
@@ -76,16 +78,16 @@ impl Intake {
             return Err(too_large());
         }
         let (mut chunks, mut bytes, mut room) = (pin!(body.into_data_stream()), Vec::new(), None);
-        let (mut heard, mut paced) = (Instant::now(), 0);
-        let mut clock = interval_at(heard + PACE, PACE);
+        let (mut last_chunk, mut len_at_tick) = (Instant::now(), 0);
+        let mut clock = interval_at(last_chunk + PACE, PACE);
         loop {
             let chunk = tokio::select! {
                 biased;
                 chunk = chunks.next() => chunk,
                 _ = clock.tick() => {
-                    let is_slow = bytes.len() - std::mem::replace(&mut paced, bytes.len()) < SMALL_BODY_BYTES;
+                    let is_slow = bytes.len() - std::mem::replace(&mut len_at_tick, bytes.len()) < SMALL_BODY_BYTES;
                     let is_in_the_way = room.is_some() && self.waiting.load(Ordering::Relaxed) > 0;
-                    if is_slow && is_in_the_way || heard.elapsed() > self.timeout {
+                    if is_slow && is_in_the_way || last_chunk.elapsed() > self.timeout {
                         return Err(stalled());
                     }
                     continue;
@@ -102,7 +104,7 @@ impl Intake {
                 clock.reset();
             }
             bytes.extend_from_slice(&chunk);
-            heard = Instant::now();
+            last_chunk = Instant::now();
         }
     }
 
@@ -119,16 +121,14 @@ impl Intake {
     }
 
     /// Runs slow work on a thread of its own, so that no stream is delayed. If the client leaves, work
-    /// that waits never starts, and work that has started gives up its turn.
+    /// that waits never starts, and work that has started no longer counts as active.
     pub async fn work<T: Send + 'static>(
         &'static self,
         work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let _turn = self.turns.acquire().await;
+        let _active = self.active.acquire().await;
         let thread = self.threads.acquire().await;
         let outcome = tokio::task::spawn_blocking(move || (work(), thread).0).await;
-        outcome.map_err(|_| {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request's thread panicked")
-        })?
+        outcome.map_err(|_| ApiError::panicked())?
     }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Job {
     /// At least one.
     pub choices: Vec<Prepared>,
     pub streams: bool,
-    /// Whether a stream tells how far its prompt has been read.
+    /// Whether a stream reports the progress of prefill.
     pub has_progress: bool,
     pub lines: LineLimits,
     pub encoder: Box<dyn Encoder>,
@@ -74,7 +74,7 @@ impl Job {
 pub(crate) fn copies(model: &Model, body: &Value, prompts: usize) -> Result<usize, ApiError> {
     let Body { n, n_cmpl, .. } = fields(body)?;
     let copies = n_cmpl.or(n).unwrap_or(1);
-    let limit = MAX_CHOICES.min(model.server.policy.parallel + model.server.policy.queue);
+    let limit = MAX_CHOICES.min(model.server.policy.capacity());
     if !(1..=limit).contains(&copies.saturating_mul(prompts)) {
         let fault = format!("a request may have from 1 to {limit} choices");
         return Err(ApiError::in_field("n", fault));

@@ -19,7 +19,7 @@ pub const TARGET: &str = "requests";
 const POLLED: [&str; 5] = ["/health", "/v1/health", "/metrics", "/slots", "/markdown"];
 const MAX_PATH_BYTES: usize = 80;
 
-/// It is written when the last who can add to it is done, which for a stream is at its end.
+/// A request's line. It is written when it is dropped, which for a stream is at the stream's end.
 pub(crate) struct Line {
     pub arrival: Instant,
     route: String,

@@ -87,14 +87,15 @@ fn describe(text: &mut String, name: &str, kind: &str, help: &str) {
 }
 
 pub(crate) async fn metrics(Shared(server): State) -> impl IntoResponse {
-    let loads = Vec::from_iter(server.residents.all().iter().map(|it| it.worker.load().statistics));
+    let live =
+        Vec::from_iter(server.residents.all().iter().map(|it| it.worker.snapshot().statistics));
     let Metrics { queue_time, first_token_time, retired } = &server.metrics;
     let gauges = GAUGES.map(|reading| (reading, "gauge", 0));
     let counters = COUNTERS.into_iter().zip(*locked(retired)).map(|(it, sum)| (it, "counter", sum));
     let mut text = String::new();
     for ((name, read, help), kind, retired) in gauges.into_iter().chain(counters) {
         describe(&mut text, name, kind, help);
-        _ = writeln!(text, "whipcrack_{name} {}", retired + loads.iter().map(read).sum::<u64>());
+        _ = writeln!(text, "whipcrack_{name} {}", retired + live.iter().map(read).sum::<u64>());
     }
     queue_time.write(&mut text, "queue_seconds", "From a request's arrival to its turn");
     first_token_time.write(&mut text, "first_token_seconds", "From its arrival to its first token");

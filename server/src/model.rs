@@ -20,8 +20,9 @@ pub(crate) struct Model {
     pub options: Options,
     /// The device and the context of its latest load.
     pub placement: Mutex<Option<(String, usize)>>,
+    /// Its file's size and time of modification when it was opened.
     version: Option<(u64, SystemTime)>,
-    /// The last that a request asked for.
+    /// DRY's breakers for the strings that a request last sent.
     dry_breakers: Mutex<(Vec<String>, DryBreakers)>,
 }
 

@@ -21,8 +21,8 @@ use crate::worker::{Engine, Worker};
 pub(crate) struct Residents {
     all: Mutex<Vec<Arc<Resident>>>,
     /// Held while one is being loaded or unloaded.
-    turn: tokio::sync::Mutex<()>,
-    /// The failure of a device that then did not take the model again.
+    swap_lock: tokio::sync::Mutex<()>,
+    /// A device's failure, after which the model could not be loaded again.
     fatal: (Mutex<Option<Error>>, Notify),
 }
 
@@ -82,14 +82,14 @@ impl Residents {
 }
 
 impl Server {
-    /// What a request's name for a model comes to.
-    pub fn meant<'a>(&'a self, name: Option<&'a str>) -> Option<&'a str> {
+    /// The name that a request stands for: the sole model's if there is one, and else its own.
+    pub fn resolve_name<'a>(&'a self, name: Option<&'a str>) -> Option<&'a str> {
         self.models.sole.as_deref().or(name.filter(|name| !name.is_empty()))
     }
 
     /// The model that a request names, without loading it.
     pub async fn model(&'static self, name: Option<&str>) -> Result<&'static Model, ApiError> {
-        let name = self.meant(name).map(String::from);
+        let name = self.resolve_name(name).map(String::from);
         match self.residents.find(name.as_deref()) {
             Some(resident) => Ok(resident.model),
             None => self.intake.work(move || self.models.open(self, name.as_deref())).await,
@@ -98,19 +98,19 @@ impl Server {
 
     /// The same on the device, once there is room for it.
     pub async fn lease(&'static self, name: Option<&str>) -> Result<Lease, ApiError> {
-        let loaded = || self.residents.find(self.meant(name)).map(|it| it.lease());
+        let loaded = || self.residents.find(self.resolve_name(name)).map(|it| it.lease());
         if let Some(lease) = loaded() {
             return Ok(lease);
         }
-        // No model gives way to one that is not listed or cannot be read.
+        // It is opened first, so that nothing is evicted for one that is unlisted or unreadable.
         let model = self.model(name).await?;
-        let turn = self.residents.turn.lock().await;
+        let guard = self.residents.swap_lock.lock().await;
         if let Some(lease) = loaded() {
             return Ok(lease);
         }
         // A task of its own goes on if the client leaves.
         let loading = tokio::spawn(async move {
-            let _turn = turn;
+            let _guard = guard;
             self.load(model).await
         });
         loading.await.unwrap_or_else(|panic| Err(panic.into())).map_err(|fault| {
@@ -153,11 +153,11 @@ impl Server {
         Ok(resident.lease())
     }
 
-    /// Loads a model again if its device fails. A device that does not take it ends the server.
+    /// Loads a model again if its device fails. If that fails too, the server ends.
     fn recover(&'static self, resident: Arc<Resident>, failure: oneshot::Receiver<Error>) {
         tokio::spawn(async move {
             let Ok(error) = failure.await else { return };
-            let _turn = self.residents.turn.lock().await;
+            let _guard = self.residents.swap_lock.lock().await;
             // A request may have come first, and loaded this model or another.
             if resident.is_leaving.load(Ordering::Relaxed) && self.residents.find(None).is_some() {
                 return;
@@ -174,7 +174,7 @@ impl Server {
     async fn unload_when_idle(&self, resident: Arc<Resident>, limit: Duration) {
         loop {
             tokio::time::sleep(limit.saturating_sub(resident.idle_time())).await;
-            let _turn = self.residents.turn.lock().await;
+            let _guard = self.residents.swap_lock.lock().await;
             if resident.idle_time() >= limit {
                 return self.unload(&resident).await;
             }
@@ -188,7 +188,7 @@ impl Server {
         resident.worker.stop().await;
         let mut all = locked(&self.residents.all);
         if all.extract_if(.., |other| Arc::ptr_eq(other, resident)).count() > 0 {
-            self.metrics.retire(resident.worker.load().statistics);
+            self.metrics.retire(resident.worker.snapshot().statistics);
             tracing::info!(target: crate::log::TARGET, "unloaded {}", resident.model.settings.name);
         }
     }

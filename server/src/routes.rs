@@ -88,9 +88,7 @@ fn answer<T: IntoResponse + 'static>(
     work: fn(&'static Model, &Value) -> Result<T, ApiError>,
 ) -> MethodRouter<&'static Server> {
     post(async move |Shared(server): State, body| {
-        let upload = server.intake.read(body).await?;
-        let _permit = server.enqueue()?;
-        let upload = server.intake.work(|| upload.parse()).await?;
+        let (upload, _permit) = server.receive(body).await?;
         let model = server.model(upload.body["model"].as_str()).await?;
         let answer = move |body: &Value| Ok(work(model, body)?.into_response());
         server.intake.work(move || upload.read(answer)).await

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use axum::body::Body;
 use axum::http::StatusCode;
+use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::ApiError;
 use crate::hosting::{Catalog, Policy};
-use crate::intake::Intake;
+use crate::intake::{Intake, Upload};
 use crate::metrics::Metrics;
 use crate::model::Models;
 use crate::residents::Residents;
@@ -47,7 +49,7 @@ impl Server {
         address: SocketAddr,
     ) -> Self {
         Self {
-            permits: Semaphore::new(policy.parallel + policy.queue),
+            permits: Semaphore::new(policy.capacity()),
             intake: Intake::new(policy.timeout),
             policy,
             models: Models::new(catalog, sole),
@@ -67,6 +69,13 @@ impl Server {
         if warnings.len() < MAX_WARNINGS && warnings.insert(warning.into()) {
             tracing::warn!("{warning}");
         }
+    }
+
+    /// Reads a request's body, takes a place in the queue for it, and parses it.
+    pub async fn receive(&'static self, body: Body) -> Result<(Upload<Value>, Permit), ApiError> {
+        let upload = self.intake.read(body).await?;
+        let permit = self.enqueue()?;
+        Ok((self.intake.work(|| upload.parse()).await?, permit))
     }
 
     /// A place for a request, if the queue has room.

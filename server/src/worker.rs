@@ -14,7 +14,7 @@ use crate::hosting::Fault;
 use crate::residents::Lease;
 use crate::server::{Permit, locked};
 
-/// As large as a main thread's, on which the other commands plan.
+/// Planning runs on this thread, and gets the stack that a main thread has on Linux.
 const STACK_BYTES: usize = 8 << 20;
 
 /// Where the events of one of a request's choices go. A slow reader delays no other request: its
@@ -23,23 +23,23 @@ const STACK_BYTES: usize = 8 << 20;
 pub struct Client {
     pub(crate) choice: usize,
     pub(crate) notices: Sender<(usize, Notice)>,
-    pub(crate) place: Arc<Place>,
+    pub(crate) admission: Arc<Admission>,
     pub(crate) wants_progress: bool,
 }
 
 pub(crate) enum Notice {
     Event(Event, Instant),
-    /// So many of the prompt's tokens have been read.
+    /// So many of the prompt's tokens have been prefilled.
     Progress(usize),
     /// Why the model has stopped.
     Failure(String),
 }
 
-/// A choice's place in the queue and its hold on the model. It is cancelled once it has lost them.
-/// The worker frees them as it ends, so that a client which stops reading keeps neither.
-pub(crate) struct Place(pub Mutex<Option<(Permit, Lease)>>);
+/// A choice's queue permit and its lease on the model. Freeing them cancels the choice. The worker
+/// frees them when the choice ends, so that a client which stops reading keeps neither.
+pub(crate) struct Admission(pub Mutex<Option<(Permit, Lease)>>);
 
-impl Place {
+impl Admission {
     pub fn free(&self) {
         locked(&self.0).take();
     }
@@ -48,19 +48,19 @@ impl Place {
 impl Client {
     fn report(&self, event: Event) {
         if matches!(event, Event::Finished(_) | Event::Failed(_)) {
-            self.place.free();
+            self.admission.free();
         }
         self.send(Notice::Event(event, Instant::now()));
     }
 
     fn fail(&self, message: &str) {
-        self.place.free();
+        self.admission.free();
         self.send(Notice::Failure(message.into()));
     }
 
     fn send(&self, notice: Notice) {
         if self.notices.try_send((self.choice, notice)).is_err() {
-            self.place.free();
+            self.admission.free();
         }
     }
 }
@@ -88,7 +88,7 @@ enum Command {
 
 /// The scheduler, as of its last step.
 #[derive(Clone, Default)]
-pub(crate) struct Load {
+pub(crate) struct Snapshot {
     pub statistics: Statistics,
     pub running: Vec<Running>,
 }
@@ -99,7 +99,7 @@ pub(crate) struct Worker {
     /// An embedder's pooling, and the length of its vectors.
     pub vectors: Option<(Pooling, usize)>,
     commands: UnboundedSender<Command>,
-    load: Arc<Mutex<Load>>,
+    snapshot: Arc<Mutex<Snapshot>>,
 }
 
 impl Worker {
@@ -113,7 +113,7 @@ impl Worker {
                 Ok(engine) => engine,
                 Err(fault) => return drop(loaded.send(Err(fault))),
             };
-            let ((commands, received), load) = (mpsc::unbounded_channel(), Arc::default());
+            let ((commands, received), snapshot) = (mpsc::unbounded_channel(), Arc::default());
             let (blueprint, vectors) = match &engine {
                 Engine::Scheduler(it) => (it.blueprint(), None),
                 Engine::Embedder(it) => (it.blueprint(), Some((it.pooling(), it.width()))),
@@ -124,9 +124,9 @@ impl Worker {
                 context,
                 vectors,
                 commands,
-                load: Arc::clone(&load),
+                snapshot: Arc::clone(&snapshot),
             }));
-            run(engine, received, &load).map(|failure| failed.send(failure));
+            run(engine, received, &snapshot).map(|failure| failed.send(failure));
         })?;
         Ok((handle.await.map_err(|_| "its thread panicked")??, failure))
     }
@@ -152,8 +152,8 @@ impl Worker {
         self.commands.is_closed()
     }
 
-    pub fn load(&self) -> Load {
-        locked(&self.load).clone()
+    pub fn snapshot(&self) -> Snapshot {
+        locked(&self.snapshot).clone()
     }
 }
 
@@ -162,12 +162,12 @@ impl Worker {
 fn run(
     mut engine: Engine,
     mut commands: UnboundedReceiver<Command>,
-    load: &Mutex<Load>,
+    snapshot: &Mutex<Snapshot>,
 ) -> Option<Error> {
     let (mut clients, mut queue) = (Vec::new(), Queue::default());
     let outcome = catch_unwind(AssertUnwindSafe(|| match &mut engine {
-        Engine::Scheduler(scheduler) => generate(scheduler, &mut commands, &mut clients, load),
-        Engine::Embedder(embedder) => embed(embedder, &mut commands, &mut queue, load),
+        Engine::Scheduler(scheduler) => generate(scheduler, &mut commands, &mut clients, snapshot),
+        Engine::Embedder(embedder) => embed(embedder, &mut commands, &mut queue, snapshot),
     }));
     drop(engine);
     commands.close();
@@ -197,13 +197,13 @@ fn generate(
     scheduler: &mut Scheduler<Client>,
     commands: &mut UnboundedReceiver<Command>,
     clients: &mut Vec<Client>,
-    load: &Mutex<Load>,
+    snapshot: &Mutex<Snapshot>,
 ) -> Result<(), Error> {
     loop {
         scheduler.retain(is_live);
         clients.retain(is_live);
         let (statistics, running) = (scheduler.statistics(), scheduler.running().collect());
-        *locked(load) = Load { statistics, running };
+        *locked(snapshot) = Snapshot { statistics, running };
         match next(commands, scheduler.is_idle()) {
             None | Some(Command::Embed(_)) => {
                 scheduler.step(Client::report)?;
@@ -228,10 +228,10 @@ fn embed(
     embedder: &mut Embedder,
     commands: &mut UnboundedReceiver<Command>,
     queue: &mut Queue,
-    load: &Mutex<Load>,
+    snapshot: &Mutex<Snapshot>,
 ) -> Result<(), Error> {
     loop {
-        locked(load).statistics = queue.statistics();
+        locked(snapshot).statistics = queue.statistics();
         match next(commands, queue.is_empty()) {
             None => queue.step(embedder)?,
             Some(Command::Stop) => return Ok(()),
@@ -250,5 +250,5 @@ fn next(commands: &mut UnboundedReceiver<Command>, is_idle: bool) -> Option<Comm
 }
 
 fn is_live(client: &Client) -> bool {
-    locked(&client.place.0).is_some()
+    locked(&client.admission.0).is_some()
 }

@@ -81,9 +81,7 @@ pub(crate) async fn respond(
         let message = "the model has stopped; send the request again";
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
     };
-    let upload = server.intake.read(body).await?;
-    let _permit = server.enqueue()?;
-    let upload = server.intake.work(|| upload.parse()).await?;
+    let (upload, _permit) = server.receive(body).await?;
     server.model(upload.body["model"].as_str()).await?.require(true)?;
     let lease = server.lease(upload.body["model"].as_str()).await?;
     let (model, worker) = (lease.resident.model, &lease.resident.worker);

@@ -1,9 +1,11 @@
 //! The latest responses, for later requests to refer to.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
+
+use crate::server::locked;
 
 const MAX_RESPONSES: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
@@ -33,7 +35,7 @@ impl Store {
         if stored.bytes() > MAX_BYTES {
             return;
         }
-        let mut all = self.all();
+        let mut all = locked(&self.0);
         all.push_back(stored.into());
         let mut bytes: usize = all.iter().map(|stored| stored.bytes()).sum();
         while bytes > MAX_BYTES || all.len() > MAX_RESPONSES {
@@ -43,7 +45,7 @@ impl Store {
 
     /// Whether there was one to remove.
     pub fn remove(&self, id: &str) -> bool {
-        let mut all = self.all();
+        let mut all = locked(&self.0);
         all.iter().position(|stored| stored.id == id).and_then(|index| all.remove(index)).is_some()
     }
 
@@ -66,11 +68,7 @@ impl Store {
     }
 
     fn find(&self, is_it: impl Fn(&Stored) -> bool) -> Option<Arc<Stored>> {
-        self.all().iter().rev().find(|stored| is_it(stored)).cloned()
-    }
-
-    fn all(&self) -> MutexGuard<'_, VecDeque<Arc<Stored>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.0).iter().rev().find(|stored| is_it(stored)).cloned()
     }
 }
 
