@@ -5,7 +5,7 @@ use whipcrack_engine::{Blueprint, Embedder, Model, Pooling};
 
 use crate::args::{self, Setup};
 
-/// Short texts keep a GPU busy only in larger runs than a prompt's.
+/// The default chunk size. Short texts need a larger one than prefill's to keep a GPU busy.
 const CHUNK: usize = 2048;
 
 #[derive(clap::Args)]

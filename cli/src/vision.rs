@@ -10,7 +10,7 @@ use whipcrack_engine::{Image, Message, Model, Projector, hub};
 use crate::args::Source;
 use crate::progress::Progress;
 
-/// More than the largest image that can be used takes.
+/// Larger than the file of any image that a projector accepts.
 const MAX_FILE_BYTES: u64 = 512 << 20;
 
 #[derive(clap::Args)]

@@ -14,7 +14,7 @@ use crate::text::Text;
 /// Texts are embedded and printed so many at a time.
 const BATCH: usize = 1024;
 
-/// An encoder's runs for many texts. They take little memory, and no other request waits for one.
+/// The chunk size of an encoder with `--lines`. It takes little memory, and no other request waits.
 const LINES_CHUNK: usize = 8192;
 
 #[derive(clap::Args)]

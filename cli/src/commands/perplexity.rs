@@ -49,7 +49,8 @@ impl Perplexity {
             let mut targets = chunk[window / 2 + 1..].iter();
             session.truncate(&sequence, 0)?;
             session.prefill_logits(&sequence, &input, window / 2, |logits| {
-                losses.extend(targets.next().map(|&target| surprise(logits, target)));
+                losses
+                    .extend(targets.next().map(|&target| negative_log_likelihood(logits, target)));
             })?;
         }
         let count = losses.len() as f64;
@@ -60,8 +61,7 @@ impl Perplexity {
     }
 }
 
-/// The negative logarithm of the target's probability.
-fn surprise(logits: &[f32], target: u32) -> f64 {
+fn negative_log_likelihood(logits: &[f32], target: u32) -> f64 {
     let top = logits.iter().copied().fold(f32::MIN, f32::max);
     let total: f64 = logits.iter().map(|&logit| f64::from((logit - top).exp())).sum();
     total.ln() - f64::from(logits[target as usize] - top)

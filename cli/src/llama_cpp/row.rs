@@ -102,7 +102,7 @@ impl Row {
         Self { effect, ..self }
     }
 
-    pub const fn beside(self, flag: &'static str) -> Self {
+    pub const fn if_command_has(self, flag: &'static str) -> Self {
         Self { needs: Some(flag), ..self }
     }
 

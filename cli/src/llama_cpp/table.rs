@@ -35,18 +35,18 @@ pub static ROWS: &[Row] = &[
     honoured(&["-m --model FILE $MODEL", "-hf -hfr --hf-repo REPO $HF_REPO", "-hff --hf-file FILE $HF_FILE",
         "--override-kv KEY=TYPE:VALUE"], ""),
     honoured(&["-hft --hf-token TOKEN"], "Sets `HF_TOKEN`.")
-        .beside("--hf-repo").by(|_, _| Effect::Set("HF_TOKEN")),
+        .if_command_has("--hf-repo").by(|_, _| Effect::Set("HF_TOKEN")),
     honoured(&["--offline $OFFLINE"], "Sets `HF_HUB_OFFLINE`.")
-        .beside("--hf-repo").by(|_, _| Effect::Set("HF_HUB_OFFLINE")),
+        .if_command_has("--hf-repo").by(|_, _| Effect::Set("HF_HUB_OFFLINE")),
     honoured(&["--rope-scaling TYPE $ROPE_SCALING_TYPE", "--rope-scale X $ROPE_SCALE",
         "--rope-freq-scale X $ROPE_FREQ_SCALE", "--rope-freq-base X $ROPE_FREQ_BASE",
         "--yarn-orig-ctx N $YARN_ORIG_CTX", "--yarn-beta-fast X", "--yarn-beta-slow X"],
         "Each overrides the file's setting.")
-        .beside("--override-kv").by(values::rope),
+        .if_command_has("--override-kv").by(values::rope),
     honoured(&["--fim-qwen-1.5b-default", "--fim-qwen-3b-default", "--fim-qwen-7b-default",
         "--fim-qwen-30b-default", "--fim-qwen-7b-spec", "--fim-qwen-14b-spec"],
         "llama.vim's presets, on port 8012.")
-        .beside("--port").by(values::fim_preset),
+        .if_command_has("--port").by(values::fim_preset),
 
     // The context and the device.
     honoured(&["-c --ctx-size N $CTX_SIZE", "-ub --ubatch-size N $UBATCH", "-t --threads N $THREADS",
@@ -64,12 +64,12 @@ pub static ROWS: &[Row] = &[
     honoured(&["-ts --tensor-split SHARES $TENSOR_SPLIT"],
         "[Several GPUs](large-models.md#several-gpus) are used only if this or `--device` names them."),
     honoured(&["--moe-cache-cpu-share X"], "It is `--cpu-share`, which serves dense models too.")
-        .beside("--cpu-share").by(|_, share| words(&format!("--cpu-share={share}"))),
+        .if_command_has("--cpu-share").by(|_, share| words(&format!("--cpu-share={share}"))),
     honoured(&["-mg --main-gpu N $MAIN_GPU"], "0 leaves the choice to us, and any other is `--device N`.")
-        .beside("--device")
+        .if_command_has("--device")
         .by(|_, index| if index == "0" { Effect::Ignore } else { words(&format!("--device={index}")) }),
     honoured(&["--list-devices"], "Runs `whip devices`.")
-        .beside("--device").by(|_, _| Effect::Only("devices")),
+        .if_command_has("--device").by(|_, _| Effect::Only("devices")),
 
     // Images and embeddings.
     honoured(&["-mm --mmproj FILE $MMPROJ", "--no-mmproj-auto --no-mmproj $NO_MMPROJ", "--image FILE",
@@ -84,12 +84,12 @@ pub static ROWS: &[Row] = &[
         "-n --predict --n-predict N $N_PREDICT", "-j --json-schema SCHEMA", "-jf --json-schema-file FILE",
         "--grammar GBNF", "--grammar-file FILE", "-st --single-turn"], ""),
     honoured(&["-e --escape", "--no-escape"], "Turns [escapes](#escapes) on or off.")
-        .beside("--prompt").by(|flag, _| Effect::Escapes(flag == "--escape")),
+        .if_command_has("--prompt").by(|flag, _| Effect::Escapes(flag == "--escape")),
     honoured(&["-cnv --conversation", "-i --interactive", "-if --interactive-first", "-ins --instruct"],
         "Runs `whip chat`.")
-        .beside("--system-prompt").by(|_, _| Effect::Command(&["chat"])),
+        .if_command_has("--system-prompt").by(|_, _| Effect::Command(&["chat"])),
     honoured(&["-no-cnv --no-conversation"], "Runs `whip run --raw`, at a default temperature of 0.8.")
-        .beside("--system-prompt").by(|_, _| Effect::Command(&["run", "--raw", "--temp=0.8"])),
+        .if_command_has("--system-prompt").by(|_, _| Effect::Command(&["run", "--raw", "--temp=0.8"])),
     honoured(&["--chat-template JINJA $CHAT_TEMPLATE"], "Jinja, or one of [some names](tools.md#the-conversation)."),
     honoured(&["--chat-template-file FILE $CHAT_TEMPLATE_FILE",
         "--chat-template-kwargs JSON $CHAT_TEMPLATE_KWARGS", "--reasoning-budget N $THINK_BUDGET",
@@ -110,7 +110,7 @@ pub static ROWS: &[Row] = &[
         "--draft --draft-n --draft-max --spec-draft-n-max N $SPEC_DRAFT_N_MAX"], ""),
     honoured(&["--spec-type TYPE $SPEC_TYPE"], "Every `ngram-` type is prompt lookup.").by(values::spec_type),
     honoured(&["--spec-default"], "Prompt lookup.")
-        .beside("--model-draft").by(|_, _| words("--spec-type=ngram")),
+        .if_command_has("--model-draft").by(|_, _| words("--spec-type=ngram")),
 
     // The server.
     honoured(&["--host ADDRESS $HOST", "--port N $PORT", "-a --alias NAME $ALIAS", "--api-key KEY $LLAMA_API_KEY",
@@ -125,7 +125,7 @@ pub static ROWS: &[Row] = &[
     // The benchmark, and the program itself.
     honoured(&["-pg --prompt-gen PP,TG", "-o --output FORMAT"], "See [Benchmarking](benchmarking.md)."),
     honoured(&["--usage --help", "-v --log-verbose --verbose"], ""),
-    honoured(&["--version"], "").beside("--help").by(|_, _| Effect::Only("--version")),
+    honoured(&["--version"], "").if_command_has("--help").by(|_, _| Effect::Only("--version")),
 
     ignored(&["-fa --flash-attn"], "Attention is always flash attention."),
     ignored(&["--jinja", "--no-jinja"], "The model's own template is always used."),

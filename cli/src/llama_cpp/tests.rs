@@ -33,6 +33,7 @@ fn flags_are_respelled_but_values_are_not() {
         ("whip bench -m a --peer b -- -fa 0", "bench --model=a --peer=b -- -fa 0"),
         ("whip serve -m a --list-devices", "devices"),
         ("/bin/llama-server -m a --jinja", "serve --model=a"),
+        ("llama-server.exe -m a", "serve --model=a"),
         ("whip run -m a -p b -cnv", "chat --model=a --prompt=b"),
         ("whip chat -m a -p b -no-cnv", "run --raw --temp=0.8 --model=a --prompt=b"),
         (

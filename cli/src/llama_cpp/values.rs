@@ -4,7 +4,7 @@ use super::row::Effect;
 
 const ON: [&str; 4] = ["on", "true", "enabled", "1"];
 const OFF: [&str; 4] = ["off", "false", "disabled", "0"];
-/// A benchmark of more values than this is a slip of the pen.
+/// A benchmark of more values than this is surely a mistake.
 const LONGEST_RANGE: usize = 1024;
 
 /// Whether a word after a switch belongs to it, as in `-fa on`, or llama-bench's `-fa 0,1`.

@@ -16,6 +16,8 @@ pub const FOLDERS: [&[&str]; 3] =
 /// The most nodes in a row that each change one thing, such as a model's shift.
 const MAX_CHAIN: usize = 64;
 const MAX_IMAGES: usize = 64;
+/// The pixels along each side of a latent's cell. ComfyUI rounds a size down to a multiple of it.
+const LATENT_SCALE: usize = 8;
 
 /// One image.
 pub struct Job {
@@ -102,7 +104,8 @@ fn job(save: Cursor) -> Result<Job> {
 
     let mut recipe = Recipe::new(positive.value::<String>("text")?);
     recipe.negative_prompt = negative.value("text")?;
-    recipe.size = [empty.value::<usize>("width")? / 8 * 8, empty.value::<usize>("height")? / 8 * 8];
+    recipe.size = [empty.value::<usize>("width")?, empty.value("height")?]
+        .map(|side| side - side % LATENT_SCALE);
     (recipe.seed, recipe.steps, recipe.guidance) =
         (sampler.value("seed")?, sampler.value("steps")?, sampler.value("cfg")?);
     recipe.sampler = sampler.value::<String>("sampler_name")?.parse()?;
@@ -214,13 +217,46 @@ impl Cursor<'_> {
     /// A file's name, which may lead into folders but not out of its own. Windows writes backslashes.
     fn file(self, input: &str) -> Result<String> {
         let name = self.value::<String>(input)?.replace('\\', "/");
-        let is_inside =
-            Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
+        let is_inside = Path::new(&name).components().all(|part| match part {
+            Component::Normal(part) => {
+                !(cfg!(windows) && is_special_on_windows(&part.to_string_lossy()))
+            }
+            _ => false,
+        });
         let is_plain = !name.is_empty() && !name.contains(char::is_control);
         ensure!(
             is_inside && is_plain,
             self.fault(input, format!("must name a file within its folder, not {name:?}"))
         );
         Ok(name)
+    }
+}
+
+/// Whether Windows takes a part of a path for something other than a file in its folder: a drive,
+/// an alternate data stream, a device, or `..` once it has trimmed the spaces.
+fn is_special_on_windows(part: &str) -> bool {
+    const DEVICES: [&str; 6] = ["CON", "PRN", "AUX", "NUL", "CONIN$", "CONOUT$"];
+    let stem = part.split('.').next().unwrap_or_default().trim_end().to_ascii_uppercase();
+    let is_port = stem
+        .strip_suffix(|c: char| c.is_ascii_digit() || "¹²³".contains(c))
+        .is_some_and(|kind| kind == "COM" || kind == "LPT");
+    part.contains(':')
+        || part.trim_end_matches(['.', ' ']).is_empty()
+        || DEVICES.contains(&stem.as_str())
+        || is_port
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drives_streams_and_devices_are_not_files() {
+        for part in ["C:", "cat:stream", "nul", "Con .gguf", "COM1.a.b", "lpt²", "CONIN$", ".. "] {
+            assert!(is_special_on_windows(part), "{part}");
+        }
+        for part in ["ComfyUI", "null.gguf", "COM10", "z.con", ".hidden"] {
+            assert!(!is_special_on_windows(part), "{part}");
+        }
     }
 }

@@ -181,9 +181,9 @@ impl Bench {
             }
             memory.update(runner.blueprint());
             let latest = speeds.len() - tests.len();
-            if let Some(turn) = self.peer.turn(&path, &workload, &device, &speeds[latest..]) {
+            if let Some(theirs) = self.peer.prepare(&path, &workload, &device, &speeds[latest..]) {
                 let build;
-                (runner, build) = runner.beside(|| turn.run(&mut speeds[latest..]))?;
+                (runner, build) = runner.make_way(|| theirs.run(&mut speeds[latest..]))?;
                 peer = Some(build);
             }
         }

@@ -13,6 +13,11 @@ use super::report::{Speed, Spread};
 use super::runner::Workload;
 use super::suite::Test;
 
+/// llama-bench's default for `-ngl`, which is more layers than a model has.
+const ALL_LAYERS: u32 = 99;
+/// Its default for `-b`, which must be no less than `-ub`.
+const DEFAULT_BATCH: usize = 2048;
+
 #[derive(clap::Args)]
 pub struct PeerFlags {
     /// Take turns with this llama-bench on the same file, and print ratios
@@ -24,7 +29,7 @@ pub struct PeerFlags {
 }
 
 /// One run of the peer, ready to start.
-pub struct Turn {
+pub struct PeerRun {
     command: Command,
     /// Its arguments, but for the file and the tests.
     settings: String,
@@ -51,13 +56,13 @@ impl PeerFlags {
     }
 
     /// The peer's run of some tests of one depth, if there is a peer and it has any of them.
-    pub fn turn(
+    pub fn prepare(
         &self,
         model: &Path,
         workload: &Workload,
         device: &Device,
         speeds: &[Speed],
-    ) -> Option<Turn> {
+    ) -> Option<PeerRun> {
         let tests = Vec::from_iter(speeds.iter().map(|speed| speed.test).filter(is_shared));
         let (depth, options) = (tests.first()?.depth, &workload.options);
         let lengths = |role: Role| {
@@ -65,12 +70,12 @@ impl PeerFlags {
             let lengths = BTreeSet::from_iter(of_role.map(|test| test.tokens.to_string()));
             if lengths.is_empty() { "0".into() } else { Vec::from_iter(lengths).join(",") }
         };
-        let layers = if device.kind == Kind::Processor { 0 } else { 99 };
+        let layers = if device.kind == Kind::Processor { 0 } else { ALL_LAYERS };
         let ours = [
             (["-ngl", "--n-gpu-layers"], Some(layers.to_string())),
             (["-fa", "--flash-attn"], Some("1".into())),
             (["-ub", "--ubatch-size"], Some(options.chunk.to_string())),
-            (["-b", "--batch-size"], Some(options.chunk.max(2048).to_string())),
+            (["-b", "--batch-size"], Some(options.chunk.max(DEFAULT_BATCH).to_string())),
             (["-ctk", "--cache-type-k"], Some(format!("{:?}", options.key_type).to_lowercase())),
             (["-ctv", "--cache-type-v"], Some(format!("{:?}", options.value_type).to_lowercase())),
             (["-t", "--threads"], options.threads.map(|threads| threads.to_string())),
@@ -86,7 +91,7 @@ impl PeerFlags {
         command.args([OsStr::new("-m"), model.as_os_str()]).args(&settings);
         command.args(["-p", &lengths(Role::Prompt), "-n", &lengths(Role::Decode)]);
         command.args(["-d", &depth.to_string(), "-o", "json"]).stdin(Stdio::null());
-        Some(Turn { command, settings: settings.join(" ") })
+        Some(PeerRun { command, settings: settings.join(" ") })
     }
 }
 
@@ -95,7 +100,7 @@ fn is_shared(test: &Test) -> bool {
     test.sequences == 1 && !test.sampled && test.prompt == 0
 }
 
-impl Turn {
+impl PeerRun {
     /// Sets the peer's figures beside ours, and returns what it is.
     pub fn run(mut self, speeds: &mut [Speed]) -> Result<String> {
         tracing::debug!("running {:?}", self.command);

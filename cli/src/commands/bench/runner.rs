@@ -11,12 +11,14 @@ use whipcrack_engine::{
 use super::report::Spread;
 use super::suite::{Suite, Test};
 
-/// The prompt that the time from the start to the first token is taken with.
-const GREETING: usize = 16;
+/// The length of the prompt with which the time from the start to the first token is measured.
+const FIRST_PROMPT_TOKENS: usize = 16;
+/// A prime, so that its multiples spread over the whole vocabulary.
+const FILLER_STRIDE: usize = 7919;
 
 /// Arbitrary tokens, the same in every run.
 pub fn filler(model: &Model, len: usize) -> Vec<u32> {
-    (0..len).map(|n| (n * 7919 % model.vocabulary()) as u32).collect()
+    (0..len).map(|n| (n * FILLER_STRIDE % model.vocabulary()) as u32).collect()
 }
 
 /// A suite, and a model with options that make room for it.
@@ -60,7 +62,7 @@ impl<'a> Workload<'a> {
     /// batched ones too, so that what one test has filled serves the next.
     fn limit(&self, sequences: usize) -> usize {
         let alike = self.suite.all().filter(|test| (test.sequences > 1) == (sequences > 1));
-        alike.map(|test| test.end()).fold(GREETING, usize::max).next_multiple_of(PAGE)
+        alike.map(|test| test.end()).fold(FIRST_PROMPT_TOKENS, usize::max).next_multiple_of(PAGE)
     }
 }
 
@@ -68,7 +70,7 @@ pub struct Runner<'a> {
     pub workload: &'a Workload<'a>,
     session: Session,
     sequences: Vec<Sequence>,
-    /// That of each of the sequences.
+    /// The positions that are reserved for each of the sequences.
     limit: usize,
     /// The n-th sequence's text starts at the n-th token.
     text: Vec<u32>,
@@ -88,8 +90,9 @@ impl<'a> Runner<'a> {
         self.session.blueprint()
     }
 
-    /// Lets another program load the same model, and makes way for it unless there is ample room.
-    pub fn beside<T>(self, other: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
+    /// Runs another program that loads the same model. Ours is unloaded meanwhile, unless the device
+    /// could hold it three times.
+    pub fn make_way<T>(self, other: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
         let (workload, blueprint) = (self.workload, self.blueprint());
         let roomy =
             blueprint.device().memory.is_some_and(|all| all > 3 * blueprint.footprint().total);
@@ -99,7 +102,7 @@ impl<'a> Runner<'a> {
     }
 
     pub fn first_token(&mut self) -> Result<()> {
-        self.time(Test::prompt(GREETING as u32, 0)).map(drop)
+        self.time(Test::prompt(FIRST_PROMPT_TOKENS as u32, 0)).map(drop)
     }
 
     /// Tokens a second, of all sequences together.

@@ -22,6 +22,7 @@ use crate::sampling::SamplingFlags;
 use crate::speculation::Speculation;
 use crate::vision::VisionFlags;
 
+/// The default of `--sleep-idle-seconds` for a server of several models.
 const IDLE_SECONDS: i32 = 900;
 /// File descriptors that connections leave to models and drivers.
 const SPARE_DESCRIPTORS: u64 = 128;
