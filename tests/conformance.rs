@@ -8,8 +8,8 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use crate::support::{
-    Finished, Outcome, Run, Skipped, always, assert_has, devices_of, file_of, tiny_file, trial,
-    whip,
+    Finished, Outcome, Run, Skipped, always, assert_has, devices_of, file_of, lavapipe, tiny_file,
+    trial, whip,
 };
 
 pub fn trials() -> Vec<Trial> {
@@ -58,9 +58,7 @@ fn conform(backend: &str, filters: &str, layer: Option<&Layer>) -> Result<Vec<Fi
 /// Lavapipe has a lane for every 32 bits of its vectors, and so by default 8. The groups and paths
 /// that are left out run the same skeletons as these.
 fn lavapipe_with_subgroups_of(size: usize) -> Outcome {
-    let lavapipe =
-        devices_of("vulkan")?.into_iter().find(|device| device.name.contains("llvmpipe"));
-    let index = lavapipe.ok_or(Skipped("lavapipe is not installed".into()))?.index;
+    let index = lavapipe()?.index;
     let mut command =
         whip(&format!("conform --backend vulkan --device {index} --subgroup-size {size}"));
     command.args([

@@ -19,6 +19,7 @@ mod page;
 mod ptx;
 mod released;
 mod serve;
+mod subgroups;
 mod support;
 mod trials;
 
@@ -27,6 +28,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let trials = [
         conformance::trials,
+        subgroups::trials,
         kernels::trials,
         devices::trials,
         ptx::trials,

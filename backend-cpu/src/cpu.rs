@@ -1,10 +1,10 @@
 //! The threaded SIMD backend: what it declares, its memory, and the running of plans.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 use whipcrack_core::backend::{
     Arithmetic, Backend, Capabilities, Device, Error, Executor, Filled, Kind,
 };
@@ -105,9 +105,9 @@ impl Cpu {
 }
 
 fn processor_name() -> Option<String> {
-    let info = fs::read_to_string("/proc/cpuinfo").ok()?;
-    let (_, name) = info.lines().find(|line| line.starts_with("model name"))?.split_once(':')?;
-    Some(name.trim().into())
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    Some(system.ok()?.cpus().first()?.brand().trim().to_owned()).filter(|name| !name.is_empty())
 }
 
 impl Backend for Cpu {

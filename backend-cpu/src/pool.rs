@@ -5,14 +5,13 @@
 //! it lost the core in the middle of a task. Whoever waits spins briefly and then sleeps.
 
 use std::any::Any;
-use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
-use std::{fs, hint, ptr};
+use std::{hint, ptr};
 
 /// How long a thread waits awake: longer than the gaps within a run.
 const SPIN_TIME: Duration = Duration::from_micros(200);
@@ -30,12 +29,8 @@ pub fn thread_count(asked: Option<usize>) -> usize {
     if let Some(threads @ 1..) = asked {
         return threads.min(MAX_THREADS);
     }
-    let siblings = |cpu: usize| {
-        fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
-    };
     let available = thread::available_parallelism().map_or(1, usize::from);
-    let cores: HashSet<Vec<u8>> = (0..).map_while(siblings).collect();
-    if cores.is_empty() { available } else { available.min(cores.len()) }
+    sysinfo::System::physical_core_count().map_or(available, |cores| cores.clamp(1, available))
 }
 
 /// Threads, the caller's among them, each with a `T` of its own to work in.

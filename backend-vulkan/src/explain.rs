@@ -1,6 +1,6 @@
 //! What a driver compiles a kernel to, in its own words.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ash::khr::pipeline_executable_properties::Device as Extension;
 use ash::vk::{self, PipelineCreateFlags as Flags, PipelineExecutableStatisticFormatKHR as Format};
@@ -41,6 +41,9 @@ fn figures(launch: &Launch, pipeline: &Pipeline, extension: &Extension) -> Resul
 pub(crate) fn assembly(gpu: &Arc<Gpu>, launch: &Launch) -> Result<String, Error> {
     let (pipeline, extension) = compile(gpu, launch, Flags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR)?;
     let info = vk::PipelineExecutableInfoKHR::default().pipeline(*pipeline.raw);
+    // Intel's disassembler keeps its column in a global, so a text's length depends on other threads.
+    static DISASSEMBLER: Mutex<()> = Mutex::new(());
+    let _turn = DISASSEMBLER.lock();
     // SAFETY: the pipeline was made to keep these, and has an executable.
     let stages = unsafe { extension.get_pipeline_executable_internal_representations(&info) };
     let mut stages = stages.checked()?;

@@ -39,10 +39,13 @@ pub(crate) struct Facts {
 impl Facts {
     /// Whether another driver serves this card better. RADV lists all that AMD's own drivers do.
     pub fn gives_way_to(&self, other: &Self) -> bool {
-        use vk::DriverId as Id;
-        [Id::AMD_OPEN_SOURCE, Id::AMD_PROPRIETARY].contains(&self.driver_id)
-            && other.driver_id == Id::MESA_RADV
+        is_amds_own(self.driver_id) && other.driver_id == vk::DriverId::MESA_RADV
     }
+}
+
+/// Whether a driver is AMDVLK or its closed twin, which is the only one on Windows.
+pub(crate) fn is_amds_own(driver: vk::DriverId) -> bool {
+    [vk::DriverId::AMD_OPEN_SOURCE, vk::DriverId::AMD_PROPRIETARY].contains(&driver)
 }
 
 #[derive(Clone, Debug)]

@@ -9,7 +9,7 @@ use ash::khr::pipeline_executable_properties as explanations;
 use ash::vk;
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use whipcrack_core::backend::Error;
-use whipcrack_shaders::Target;
+use whipcrack_shaders::{Launch, Target};
 
 use crate::probe::Adapter;
 use crate::{Checked, Options, pace};
@@ -51,6 +51,7 @@ pub(crate) struct Gpu {
     pub target: Target,
     /// The multiply-adds in one submission.
     pub budget: usize,
+    pub rewrite: Option<fn(&Launch) -> Launch>,
     pub explanations: Option<explanations::Device>,
     queue: Mutex<vk::Queue>,
     /// Before the device counts as lost. A real loss takes them all.
@@ -109,6 +110,7 @@ impl Gpu {
         ));
         Ok(Arc::new(Self {
             budget: options.submission_work.unwrap_or(pace::budget(&target)),
+            rewrite: options.rewrite,
             explanations: adapter.explains.then(|| explanations::Device::new(&instance.raw, &raw)),
             submissions_left: options.lost_after.unwrap_or(usize::MAX).into(),
             raw,

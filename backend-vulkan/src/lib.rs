@@ -50,6 +50,8 @@ pub struct Options {
     pub submission_work: Option<usize>,
     /// For tests: the submissions after which the device acts as if it were lost.
     pub lost_after: Option<usize>,
+    /// For tests: what each kernel passes through before it is compiled.
+    pub rewrite: Option<fn(&Launch) -> Launch>,
 }
 
 impl Options {
@@ -99,15 +101,14 @@ pub struct Vulkan {
 impl Vulkan {
     /// Opens the device with this [`Device::index`].
     pub fn open(index: usize, options: &Options) -> Result<Self, Error> {
-        let missing = || {
-            Error::Unavailable(format!(
-                "there is no Vulkan device {index}; `whip devices` lists them"
-            ))
-        };
-        let adapter = Adapter::all()?.into_iter().nth(index).ok_or_else(missing)??;
-        let backend = Self::with(index, &adapter.facts, options)?;
-        let gpu = Gpu::open(adapter, backend.target.clone(), options)?;
-        Ok(Self { gpu: Some(gpu), ..backend })
+        let adapter = Adapter::numbered(index)?;
+        let target = paths::choose(&adapter.facts, options)?;
+        Self::on(index, adapter, target, options)
+    }
+
+    /// For tests: opens a device for another's kernels, which [`Options::rewrite`] must fit to it.
+    pub fn emulating(index: usize, target: Target, options: &Options) -> Result<Self, Error> {
+        Self::on(index, Adapter::numbered(index)?, target, options)
     }
 
     /// A backend for one of the [`profiles`], which can do everything that needs no driver.
@@ -118,14 +119,24 @@ impl Vulkan {
                 profiles().join(", ")
             ))
         })?;
-        Self::with(0, &(profile.facts)(), options)
+        let facts = (profile.facts)();
+        Ok(Self::with(0, &facts, paths::choose(&facts, options)?, options))
     }
 
-    fn with(index: usize, facts: &facts::Facts, options: &Options) -> Result<Self, Error> {
-        let target = paths::choose(facts, options)?;
+    fn on(
+        index: usize,
+        adapter: Adapter,
+        target: Target,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let backend = Self::with(index, &adapter.facts, target.clone(), options);
+        Ok(Self { gpu: Some(Gpu::open(adapter, target, options)?), ..backend })
+    }
+
+    fn with(index: usize, facts: &Facts, target: Target, options: &Options) -> Self {
         let (device, capabilities) =
             (paths::describe(index, facts, &target), target.capabilities());
-        Ok(Self { gpu: None, device, target, capabilities, options: options.clone() })
+        Self { gpu: None, device, target, capabilities, options: options.clone() }
     }
 
     /// What its shaders are written for.

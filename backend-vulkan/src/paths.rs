@@ -65,8 +65,9 @@ pub(crate) fn choose(facts: &Facts, options: &Options) -> Result<Target, Error> 
         has_f16: facts.has_f16 && options.allow(F16_TYPE),
         f16_modes: facts.f16_modes,
         matrices: choose_matrices(facts, options, matrices),
-        matrix_attention: preferences.matrix_attention,
+        matrix_attention: preferences.matrix_attention && !preferences.few_registers,
         matvec_sums: preferences.matvec_sums,
+        few_registers: preferences.few_registers,
         unrolls: preferences.unrolls,
         subgroup_barriers: preferences.subgroup_barriers,
         processors: facts.processors.unwrap_or(preferences.processors),
@@ -81,7 +82,7 @@ fn choose_matrices(facts: &Facts, options: &Options, subgroup: usize) -> Option<
     let allowed = options.allow(COOPERATIVE_MATRIX) && options.allow(F16_TYPE);
     if !allowed
         || !facts.has_f16
-        || preferences.slow_matrices
+        || preferences.avoids_matrices
         || subgroup > preferences.matrix_lanes
     {
         return None;
@@ -90,7 +91,8 @@ fn choose_matrices(facts: &Facts, options: &Options, subgroup: usize) -> Option<
     let wants_square = options.allow(SQUARE_MATRIX);
     let candidate = |&f16: &Shape| {
         let Preferences { fragments, operands, .. } = preferences;
-        let matrices = Matrices { f16, int8: None, fragments, operands };
+        let side = f16.sides().into_iter().fold(0, usize::max);
+        let matrices = Matrices { f16, int8: None, side, fragments, operands };
         (f16.sides().iter().all(|side| [8, 16].contains(side)) && matrices.suit(subgroup))
             .then_some(matrices)
     };
@@ -123,6 +125,8 @@ pub(crate) fn describe(index: usize, facts: &Facts, target: &Target) -> Device {
 
 #[cfg(test)]
 mod tests {
+    use ash::vk::DriverId;
+
     use super::*;
     use crate::profiles::PROFILES;
 
@@ -155,6 +159,16 @@ mod tests {
         };
         assert_eq!([32, 48].map(|warps| target(warps).matrix_attention), [false, true]);
         assert!(target(32).matrices.is_some());
+    }
+
+    #[test]
+    fn amds_own_compiler_gets_no_matrices() {
+        let has_matrices = |driver_id| {
+            let facts = Facts { driver_id, ..facts("rdna3") };
+            choose(&facts, &Options::default()).unwrap().matrices.is_some()
+        };
+        let drivers = [DriverId::MESA_RADV, DriverId::AMD_OPEN_SOURCE, DriverId::AMD_PROPRIETARY];
+        assert_eq!(drivers.map(has_matrices), [true, false, false]);
     }
 
     #[test]

@@ -25,6 +25,8 @@ impl Pipeline {
         launch: &Launch,
         flags: vk::PipelineCreateFlags,
     ) -> Result<Self, Error> {
+        let rewritten = gpu.rewrite.map(|rewrite| rewrite(launch));
+        let launch = rewritten.as_ref().unwrap_or(launch);
         let code = whipcrack_shaders::compile(launch, &gpu.target)?;
         // SAFETY: the code is valid SPIR-V for the target, whose features the device was opened with.
         let module = gpu.own(unsafe {

@@ -7,7 +7,7 @@ use whipcrack_core::backend::{Error, Kind};
 use whipcrack_shaders::{F16Modes, Shape};
 
 use crate::Checked;
-use crate::facts::{Facts, Heap};
+use crate::facts::{Facts, Heap, is_amds_own};
 use crate::gpu::Instance;
 
 type Budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>;
@@ -31,6 +31,15 @@ impl Adapter {
         // SAFETY: the instance is alive.
         let handles = unsafe { instance.raw.enumerate_physical_devices() }.checked()?;
         Ok(handles.into_iter().map(|handle| Probe::new(instance, handle)?.adapter()).collect())
+    }
+
+    /// The one with this index among all.
+    pub fn numbered(index: usize) -> Result<Self, Error> {
+        Self::all()?.into_iter().nth(index).unwrap_or_else(|| {
+            Err(Error::Unavailable(format!(
+                "there is no Vulkan device {index}; `whip devices` lists them"
+            )))
+        })
     }
 
     /// Its facts, with what its heaps have left by now.
@@ -91,6 +100,11 @@ impl Probe {
             storage.storage_buffer16_bit_access,
             storage.uniform_and_storage_buffer16_bit_access,
         ];
+        // AMD's own driver has crashed on merely being asked for matrices, which it will not get.
+        let shapes = |operands, sums| match is_amds_own(v12.driver_id) {
+            true => Vec::new(),
+            false => self.shapes(operands, sums),
+        };
         let facts = Facts {
             driver: [v12.driver_name_as_c_str(), v12.driver_info_as_c_str()].map(text).join(" "),
             driver_id: v12.driver_id,
@@ -122,8 +136,8 @@ impl Probe {
                 nearest: v12.shader_rounding_mode_rte_float16 == vk::TRUE,
                 subnormal: v12.shader_denorm_preserve_float16 == vk::TRUE,
             },
-            f16_shapes: self.shapes(Component::FLOAT16, Component::FLOAT32),
-            int8_shapes: self.shapes(Component::SINT8, Component::SINT32),
+            f16_shapes: shapes(Component::FLOAT16, Component::FLOAT32),
+            int8_shapes: shapes(Component::SINT8, Component::SINT32),
             mixed_dot: v13.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated
                 == vk::TRUE,
             float8: self.has(c"VK_EXT_shader_float8"),

@@ -1,6 +1,6 @@
 //! Classes of device: one member's facts, and the preferences that suit them all.
 //!
-//! The facts come from Mesa 25's RADV and ANV and from the vendors' architecture guides. They serve
+//! The facts come from Mesa 26's RADV and ANV and from the vendors' architecture guides. They serve
 //! to plan for a device that is not there. A real one is always probed, and takes from here only the
 //! preferences of the first class that it resembles.
 
@@ -8,7 +8,7 @@ use ash::vk::{DriverId, MemoryPropertyFlags as Flags};
 use whipcrack_core::backend::Kind;
 use whipcrack_shaders::{F16Modes, Shape, Subgroups};
 
-use crate::facts::{Facts, Heap};
+use crate::facts::{Facts, Heap, is_amds_own};
 
 const AMD: u32 = 0x1002;
 const INTEL: u32 = 0x8086;
@@ -33,14 +33,15 @@ pub(crate) struct Preferences {
     pub operands: usize,
     /// Whether its int8 matrices beat its f16 ones by more than their scaling costs.
     pub prefers_int8: bool,
-    /// Whether it offers matrices that are slower than its integer dot product.
-    pub slow_matrices: bool,
+    /// Whether its matrices are slower than its integer dot product, or not to be trusted.
+    pub avoids_matrices: bool,
     /// Whether its driver is trusted with flash attention on matrices.
     pub matrix_attention: bool,
     /// The widest subgroup with which its driver's matrices work.
     pub matrix_lanes: usize,
     /// How many of a matvec's sums a thread has registers for.
     pub matvec_sums: usize,
+    pub few_registers: bool,
     pub unrolls: bool,
     pub subgroup_barriers: bool,
     /// To assume, if it does not tell.
@@ -52,17 +53,18 @@ const UNKNOWN: Preferences = Preferences {
     fragments: 4,
     operands: 8,
     prefers_int8: false,
-    slow_matrices: false,
+    avoids_matrices: false,
     matrix_attention: true,
     matrix_lanes: usize::MAX,
     matvec_sums: 16,
+    few_registers: false,
     unrolls: true,
     subgroup_barriers: true,
     processors: 8,
 };
 
-/// AMD's own drivers imitate matrices where the hardware has none.
-const RDNA: Preferences = Preferences { slow_matrices: true, ..UNKNOWN };
+/// A driver may imitate matrices where the hardware has none.
+const RDNA: Preferences = Preferences { avoids_matrices: true, ..UNKNOWN };
 /// A wave of 64 holds a fragment of sums in half the registers that one of 32 needs. An operand
 /// takes eight in either, twice what it does on other cards.
 const WMMA: Preferences = Preferences {
@@ -70,12 +72,13 @@ const WMMA: Preferences = Preferences {
     fragments: 16,
     ..UNKNOWN
 };
-/// A thread's registers are fixed in bytes, so wider subgroups leave each lane fewer.
+/// A subgroup's registers are fixed in bytes: only the narrowest has 128 for each lane. ANV keeps
+/// each accumulator twice.
 const XE: Preferences = Preferences {
-    subgroups: Subgroups { streams: 16, tiles: 8, matrices: 16 },
+    subgroups: Subgroups { streams: 8, tiles: 8, matrices: 16 },
     fragments: 2,
-    operands: 4,
     matvec_sums: 2,
+    few_registers: true,
     ..UNKNOWN
 };
 
@@ -113,24 +116,24 @@ pub(crate) const PROFILES: [Profile; 9] = [
         name: "battlemage",
         facts: || Facts {
             subgroups: [16, 32],
-            shared_bytes: 128 << 10,
             f16_shapes: vec![Shape::new(8, 16, 16)],
             int8_shapes: vec![Shape::new(8, 16, 32)],
             ..arc("Arc B580", 12)
         },
         resembles: |facts| facts.vendor == INTEL && facts.subgroups[0] >= 16,
-        preferences: Preferences { fragments: 4, processors: 20, ..XE },
+        preferences: Preferences { processors: 20, ..XE },
     },
     Profile {
         name: "alchemist",
         facts: || Facts {
             f16_shapes: vec![Shape::new(8, 8, 16)],
             int8_shapes: vec![Shape::new(8, 8, 32)],
+            max_subgroups: 128,
             ..arc("Arc A770", 16)
         },
         resembles: |facts| facts.vendor == INTEL && facts.kind == Kind::Discrete,
         // Users of other runtimes report matrix kernels that are slower than plain ones.
-        preferences: Preferences { slow_matrices: true, processors: 24, ..XE },
+        preferences: Preferences { avoids_matrices: true, processors: 24, ..XE },
     },
     Profile {
         name: "intel-integrated",
@@ -140,7 +143,7 @@ pub(crate) const PROFILES: [Profile; 9] = [
             ..arc("Iris Xe (Tiger Lake)", 0)
         },
         resembles: |facts| facts.vendor == INTEL,
-        preferences: Preferences { slow_matrices: true, processors: 4, ..XE },
+        preferences: Preferences { avoids_matrices: true, processors: 4, ..XE },
     },
     Profile {
         name: "nvidia",
@@ -197,7 +200,10 @@ impl Preferences {
         let most = if facts.kind == Kind::Integrated { UNKNOWN.processors } else { usize::MAX };
         // The RTX 20 alone has 32 warps, and other runtimes have met faults in its compiler.
         let matrix_attention = preferences.matrix_attention && facts.warps != Some(32);
-        Self { processors: preferences.processors.min(most), matrix_attention, ..preferences }
+        // Skeletons index arrays of matrices in loops, which AMD's own compiler has got wrong.
+        let avoids_matrices = preferences.avoids_matrices || is_amds_own(facts.driver_id);
+        let processors = preferences.processors.min(most);
+        Self { processors, matrix_attention, avoids_matrices, ..preferences }
     }
 }
 
@@ -266,6 +272,7 @@ fn arc(name: &str, gib: usize) -> Facts {
         vendor: INTEL,
         subgroups: [8, 32],
         max_subgroups: 64,
+        shared_bytes: 48 << 10,
         mixed_dot: true,
         ..card(name, None, gib)
     }

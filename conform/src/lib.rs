@@ -127,6 +127,15 @@ pub fn run_in_use(options: &Options, report: impl FnMut(Outcome)) -> Result<(), 
     check(vec![open_trusted(&sharing_cores(options))?], options, &[], report)
 }
 
+/// Runs the cases that `filters` name on a backend that the caller has opened.
+pub fn run_on(
+    backend: Arc<dyn Backend>,
+    filters: &[String],
+    report: impl FnMut(Outcome),
+) -> Result<(), Error> {
+    check(vec![backend], &Options::default(), filters, report)
+}
+
 /// Cases run side by side, so each takes only enough threads to have to share out its work.
 fn sharing_cores(options: &Options) -> Options {
     with!(options.clone(), threads = options.threads.or(Some(2)))

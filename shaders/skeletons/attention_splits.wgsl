@@ -121,8 +121,8 @@ fn attend(first: u32, served: u32) -> Part {
         let eight: u32 = start / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
         for (var k: u32 = 0u; k < 4u; k++) { own_keys[i][k] = fetch_key(cell_of(own_pages.x, first_key + k), eight); }
     }
-    var own_values: array<vec2<u32>, VALUE_RUN>;
-    for (var k: u32 = 0u; k < VALUE_RUN; k++) { own_values[k] = fetch_value(cell_of(own_pages.y, first_value + k), own_four()); }
+    var own_values: Values;
+    if !FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
 
     // A head's even vectors lie before its odd ones, so that a key's lanes read side by side.
     for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
@@ -132,6 +132,7 @@ fn attend(first: u32, served: u32) -> Part {
     workgroupBarrier();
     score(own_keys, thread / KEY_LANES, served);
     workgroupBarrier();
+    if FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
     softmax(thread / SOFTMAX_LANES, first, served);
     workgroupBarrier();
     sum_values(own_values, served);
@@ -143,6 +144,7 @@ fn attend(first: u32, served: u32) -> Part {
 }
 
 alias Keys = array<vec4<u32>, 4>;
+alias Values = array<vec2<u32>, VALUE_RUN>;
 
 fn fetch_key(cell: u32, eight: u32) -> vec4<u32> {
     if KEYS_QUANTIZED { return vec4(fetch_codes(false, cell, eight), 0u); }
@@ -155,6 +157,12 @@ fn fetch_value(cell: u32, four: u32) -> vec2<u32> {
     if !VALUES_QUANTIZED { return values[cell * (CELL / 4u) + four]; }
     let first: u32 = cell * (VALUE_CELL_BYTES / 4u);
     return vec2(value_words[first + four * VALUE_BITS / 8u], value_words[first + CELL * VALUE_BITS / 32u + four / 16u]);
+}
+
+fn fetch_values(page: u32, first: u32) -> Values {
+    var run: Values;
+    for (var k: u32 = 0u; k < VALUE_RUN; k++) { run[k] = fetch_value(cell_of(page, first + k), own_four()); }
+    return run;
 }
 
 fn decode_value(words: vec2<u32>) -> vec4<f32> {
@@ -220,7 +228,7 @@ fn softmax(query: u32, first: u32, served: u32) {
     if query < served && run == 0u { softmaxes[query] = vec2(top, weight); }
 }
 
-fn sum_values(own_values: array<vec2<u32>, VALUE_RUN>, served: u32) {
+fn sum_values(own_values: Values, served: u32) {
     let run: u32 = thread / VALUE_LANES;
     var sums: array<vec4<f32>, QUERIES>;
     for (var i: u32 = 0u; i < VALUE_RUN / 4u; i++) {

@@ -58,18 +58,18 @@ fn attend(first: u32, cell: u32) {
     var value: array<vec4<u32>, VALUE_LOADS> = fetch_values(cell, 0u);
     workgroupBarrier();
 
-    var scores: array<vec4<f32>, QUERIES>;
+    var scores: array<f32, QUERIES>;
     for (var i: u32 = 0u; i < KEY_LOADS; i++) {
         if 4u * i + part >= HEAD / 8u { continue; }
         var eight: array<vec4<f32>, 2> = array(widen(key[i].x, key[i].y), widen(key[i].z, key[i].w));
         if KEYS_QUANTIZED { eight = decode_codes(key[i].xyz); }
         for (var q: u32 = 0u; q < QUERIES; q++) {
             let at: u32 = q * (HEAD / 4u) + (4u * i + part) * 2u;
-            scores[q] = fma(eight[1], query_tile[at + 1u], fma(eight[0], query_tile[at], scores[q]));
+            scores[q] = add_products(eight[1], query_tile[at + 1u], add_products(eight[0], query_tile[at], scores[q]));
         }
     }
     for (var q: u32 = 0u; q < QUERIES; q++) {
-        let score: f32 = sum_lanes(total(scores[q]), 4u);
+        let score: f32 = sum_lanes(scores[q], 4u);
         if part == q % 4u { weights[q * PAGE + thread / 4u] = score; }
     }
     store_values(value);
@@ -85,6 +85,10 @@ fn attend(first: u32, cell: u32) {
         if slice + 1u < SLICES { value = fetch_values(cell, slice + 1u); }
         if own_query(0u) < min(QUERIES, QUERY_LANES) { sum_values(slice); }
     }
+}
+
+fn add_products(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
 fn fetch_eight(of_values: bool, cell: u32, of_head: u32) -> vec4<u32> {

@@ -35,6 +35,11 @@ fn row_count() -> u32 {
     return select(batch_rows, 1u, ONE_ROW);
 }
 
+// Hides a bound from the compiler, which then keeps a loop rolled or a branch in place.
+fn opaque(bound: u32) -> u32 {
+    return bound + (batch_rows >> 31u);
+}
+
 fn float_from_bits(bits: u32) -> f32 {
     return bitcast<f32>(bits);
 }

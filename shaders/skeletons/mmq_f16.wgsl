@@ -44,13 +44,20 @@ fn store_weights(segment: u32, weight_row: u32, unit: u32, words: Words) {
 }
 
 fn multiply(segment: u32) {
-    for (var k: u32 = 0u; k < DEPTH * UNIT / SIDE; k++) {
-        for (var j: u32 = 0u; j < FRAGMENTS_N; j++) {
-            load_b_column_major(j, (TILE_M + left() + j * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
-        }
-        for (var i: u32 = 0u; i < FRAGMENTS_M; i++) {
-            load_a(0u, (top() + i * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
-            for (var j: u32 = 0u; j < FRAGMENTS_N; j++) { multiply_add(0u, j, i * FRAGMENTS_N + j); }
-        }
+    const DEEP: u32 = DEPTH * UNIT / SIDE;
+    if FEW_REGISTERS {
+        for (var k: u32 = 0u; k < opaque(DEEP); k++) { multiply_fragments(k); }
+    } else {
+        for (var k: u32 = 0u; k < DEEP; k++) { multiply_fragments(k); }
+    }
+}
+
+fn multiply_fragments(k: u32) {
+    for (var j: u32 = 0u; j < FRAGMENTS_N; j++) {
+        load_b_column_major(j, (TILE_M + left() + j * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
+    }
+    for (var i: u32 = 0u; i < FRAGMENTS_M; i++) {
+        load_a(0u, (top() + i * SIDE) * STRIDE + k * SIDE / 4u, STRIDE);
+        for (var j: u32 = 0u; j < FRAGMENTS_N; j++) { multiply_add(0u, j, i * FRAGMENTS_N + j); }
     }
 }

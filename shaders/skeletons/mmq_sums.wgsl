@@ -53,12 +53,16 @@ fn fetch_weights(segment: u32, block: u32, first_unit: u32) -> Weights {
 }
 
 // The next stage's weights and activations are on their way to registers while this one's are
-// multiplied.
+// multiplied, if there are registers to spare.
 fn run(segment: u32, block: u32) {
     for (var n: u32 = 0u; n < SUMS; n++) { clear_sums(n); }
     var next_weights: Weights = fetch_weights(segment, block, 0u);
     var next_input: Input = fetch_input(0u);
     for (var first: u32 = 0u; first != UNITS; first += DEPTH) {
+        if FEW_REGISTERS {
+            next_weights = fetch_weights(segment, block, first);
+            next_input = fetch_input(first);
+        }
         store_input(next_input);
         for (var i: u32 = 0u; i < WEIGHT_LOADS; i++) {
             let item: u32 = i * THREADS + thread;

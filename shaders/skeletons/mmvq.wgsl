@@ -123,6 +123,8 @@ fn add_unit(segment: u32, block: u32, n: u32, d: u32, at_end: bool) {
     prefetch(segment, block, n + DEPTH, d, at_end);
     let exists: bool = !is_ragged(n, at_end) || n * PARTIALS + thread / LANES < UNITS;
     for (var b: u32 = 0u; b < BATCH; b++) {
+        // A branch keeps the rows' loads apart.
+        if FEW_REGISTERS && BATCH > 4u && b >= opaque(BATCH) { continue; }
         var unit: array<InputVector, UNIT_VECTORS>;
         for (var i: u32 = 0u; i < UNIT_VECTORS; i++) {
             if STAGED { unit[i] = staged_input[staged + b * UNIT_VECTORS + i]; } else { unit[i] = load_input(b, own_unit(n, at_end), i); }

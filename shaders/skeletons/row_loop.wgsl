@@ -4,7 +4,7 @@
 // loads all their inputs at the start, so that the whole loop waits for memory once. Reductions
 // follow lowering's `SumOrder` for `RowReduction::Serial`.
 
-const HOLD: bool = ROW_RUNS <= 4u;
+const HOLD: bool = ROW_RUNS <= select(4u, 1u, FEW_REGISTERS);
 const PAST_THE_END: u32 = 0xffffffffu;
 
 var<workgroup> subtotals: array<f32, THREADS / SUBGROUP * max(REDUCTIONS, 1u)>;

@@ -65,6 +65,7 @@ impl<'p> Source<'p> {
         };
         source.constants(&[("THREADS", threads), ("SUBGROUP", subgroup)]);
         source.constant("ONE_ROW", "bool", source.capacity == 1);
+        source.constant("FEW_REGISTERS", "bool", target.few_registers);
         source
     }
 
@@ -82,7 +83,7 @@ impl<'p> Source<'p> {
 
     /// Adds fragments of f16, and of their sums.
     pub fn fragments(&mut self, matrices: Matrices) {
-        self.sums(matrices.side(), MatrixTypes { shape: matrices.f16, is_int8: false });
+        self.sums(matrices.side, MatrixTypes { shape: matrices.f16, is_int8: false });
         self.include(skeleton!("fragments"));
     }
 

@@ -26,6 +26,9 @@ pub struct Target {
     pub matrix_attention: bool,
     /// How many of a matvec's sums a thread has registers for, with the loads that feed them.
     pub matvec_sums: usize,
+    /// Whether a thread has only 128 registers, and a compiler that starts all of a block's loads
+    /// at once. Skeletons then prefetch less, and of the matrix kernels only matmuls are used.
+    pub few_registers: bool,
     /// Whether short loops are unrolled. A GPU needs that to keep arrays in registers; a software
     /// device gains little, and takes minutes to compile the result.
     pub unrolls: bool,
@@ -90,6 +93,8 @@ pub struct Matrices {
     pub f16: Shape,
     /// Those of int8, if matmuls of quantized weights are to use them.
     pub int8: Option<Shape>,
+    /// The side of a fragment, the square that skeletons work in: a multiple of every dimension.
+    pub side: usize,
     /// How many accumulator fragments a subgroup has registers for.
     pub fragments: usize,
     /// And how many A fragments beside them.
@@ -97,14 +102,9 @@ pub struct Matrices {
 }
 
 impl Matrices {
-    /// The side of a fragment, the square that skeletons work in.
-    pub(crate) fn side(&self) -> usize {
-        self.f16.sides().into_iter().fold(0, usize::max)
-    }
-
     /// Whether the lanes of such a subgroup can share a fragment's rows out, in fours.
     pub fn suit(&self, subgroup: usize) -> bool {
-        (self.side()..=self.side().pow(2) / 4).contains(&subgroup)
+        (self.side..=self.side.pow(2) / 4).contains(&subgroup)
     }
 }
 

@@ -24,6 +24,11 @@ pub fn devices_of(backend: &str) -> Result<Vec<Device>, Skipped> {
     if found.is_empty() { Err(Skipped(format!("there is no {backend} device"))) } else { Ok(found) }
 }
 
+pub fn lavapipe() -> Result<Device, Skipped> {
+    let found = devices_of("vulkan")?.into_iter().find(|device| device.name.contains("llvmpipe"));
+    found.ok_or(Skipped("lavapipe is not installed".into()))
+}
+
 pub fn file_of(bytes: impl AsRef<[u8]>) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(bytes.as_ref()).unwrap();

@@ -45,7 +45,8 @@ impl Plan {
         let blueprint = Blueprint::new(&model, &options)?;
         eprintln!("{}", blueprint.device());
         let role = if self.prefill { Role::Prompt } else { Role::Decode };
-        if options.profile.is_some() && self.emit != "spirv" {
+        let compiles = ["spirv", "statistics", "assembly"].contains(&&*self.emit);
+        if options.profile.is_some() && !compiles {
             let kernels =
                 blueprint.emit(role, &format!("{part}spirv"))?.matches("OpEntryPoint").count();
             eprintln!("{kernels} kernels compile");

@@ -107,7 +107,7 @@ impl Job<'_> {
 
     /// Flash attention on cooperative matrices. A subgroup takes a fragment's rows of queries.
     fn flash(&self, attention: &Attention, heads: Heads, matrices: Matrices) -> Launch {
-        let (lanes, side) = (self.target.subgroups.matrices, matrices.side());
+        let (lanes, side) = (self.target.subgroups.matrices, matrices.side);
         let slice = heads.slice_within(matrices.fragments * side);
         let slices = heads.size / slice;
         // The slices of the queries that stay in registers. The others take shared memory.

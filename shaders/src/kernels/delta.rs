@@ -22,7 +22,8 @@ const VECTOR_BYTES: usize = 16;
 
 impl<'p> Job<'p> {
     pub(super) fn delta_rule(&self, rule: &DeltaRule) -> Vec<Launch> {
-        let launches = match (&rule.recurrence, self.target.matrices) {
+        let matrices = self.target.matrices.filter(|_| !self.target.few_registers);
+        let launches = match (&rule.recurrence, matrices) {
             (Recurrence::Scan { .. }, Some(matrices)) => {
                 vec![self.delta_chunks(rule, matrices), self.delta_scan(rule, matrices)]
             }
@@ -36,7 +37,10 @@ impl<'p> Job<'p> {
     fn delta_rows(&self, rule: &DeltaRule) -> Launch {
         let layout = self.lowering.delta_rows(rule);
         let mut source = with_sizes(self.source(layout.threads), rule);
-        source.constants(&[("LANES", layout.lanes)]);
+        // Twice the lanes give a thread two lines, and half as much of a key to hold. The epilogue
+        // has a lane for every eight columns.
+        let doubles = self.target.few_registers && 2 * layout.lanes <= rule.head_size / 8;
+        source.constants(&[("LANES", layout.lanes << usize::from(doubles))]);
         add_inputs(&mut source, rule, |source, name, expr| {
             hooks::value(source, &format!("{name}(row: u32, col: u32) -> f32"), expr);
         });

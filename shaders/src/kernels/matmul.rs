@@ -115,7 +115,7 @@ impl Job<'_> {
             may_pair: false,
         };
         self.on_matrices(matmul, matrices, footprint, "mmq-int8", |source, segments| {
-            source.sums(matrices.side(), MatrixTypes { shape, is_int8: true });
+            source.sums(matrices.side, MatrixTypes { shape, is_int8: true });
             source.include(skeleton!("elements"));
             source.constants(&[("WEIGHT_UNIT", code_bytes / size_of::<[u32; 2]>())]);
             weights::as_int8(source, &segments.matrices);
@@ -133,7 +133,7 @@ impl Job<'_> {
         name: &'static str,
         main_loop: impl FnOnce(&mut Source, &Segments),
     ) -> Vec<Launch> {
-        let (side, lanes) = (matrices.side(), self.target.subgroups.matrices);
+        let (side, lanes) = (matrices.side, self.target.subgroups.matrices);
         let tiles = self.tiles_for(matmul, side, footprint);
         let tile: Tile = self.step.choose(&tiles);
         let (tile_m, tile_n) = (tile.fragments_m * side, tile.fragments_n * side);

@@ -120,6 +120,9 @@ impl Job<'_> {
         let room = self.target.shared_bytes.checked_sub(others)?;
         let max_depth = room / (m * footprint.input_unit + n * footprint.weight_unit);
         let threads = tile.subgroups() * self.target.subgroups.matrices;
+        // With few registers, a thread brings in one unit of weights at most.
+        let max_depth =
+            max_depth.min(if self.target.few_registers { threads / n } else { usize::MAX });
         let units = self.lowering.units(matmul);
         (max_depth > 0 && threads <= self.target.threads)
             .then(|| Tile { depth: largest_divisor(units, 1, tile.depth.min(max_depth)), ..tile })

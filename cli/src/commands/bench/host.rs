@@ -1,4 +1,4 @@
-//! What Linux tells of the machine and of this process. Elsewhere nothing is known.
+//! The host memory of this process. Only Linux tells it apart from mapped files.
 
 use std::fs;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -14,15 +14,6 @@ pub fn memory() -> Option<usize> {
         let mappings = fs::read_to_string("/proc/self/smaps").ok()?;
         Some(mappings.lines().filter_map(|line| bytes(line, "Anonymous")).sum())
     })
-}
-
-/// The bytes that the machine has.
-pub fn total_memory() -> Option<usize> {
-    bytes(&fs::read_to_string("/proc/meminfo").ok()?, "MemTotal")
-}
-
-pub fn kernel_release() -> Option<String> {
-    Some(fs::read_to_string("/proc/sys/kernel/osrelease").ok()?.trim().into())
 }
 
 fn bytes(text: &str, field: &str) -> Option<usize> {

@@ -6,10 +6,9 @@ use std::{env, io};
 use anyhow::Result;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use whipcrack_engine::conform::{self, Verdict};
 use whipcrack_engine::{Device, Kind, Options};
-
-use super::host;
 
 #[derive(Serialize)]
 pub struct Provenance {
@@ -39,14 +38,15 @@ impl Provenance {
             _ => cases_passed += 1,
         })?;
         let processor = whipcrack_engine::devices().into_iter().find(|d| d.kind == Kind::Processor);
-        let release = host::kernel_release().unwrap_or_default();
+        let release = System::kernel_version().unwrap_or_default();
+        let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         Ok(Self {
             driver: device.driver.clone(),
             device_memory: device.memory,
             processor: processor
                 .map(|cpu| format!("{} ({})", cpu.name, cpu.path))
                 .unwrap_or_default(),
-            host_memory: host::total_memory(),
+            host_memory: System::new_with_specifics(ram).ok().map(|it| it.total_memory() as usize),
             system: format!("{} {} {release}", env::consts::ARCH, env::consts::OS),
             build: build(),
             model_sha256: format!("{:x}", hash.finalize()),
