@@ -12,7 +12,7 @@ use crate::llama_cpp::unescaped;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usually {
     Greedy,
-    Drawn,
+    Sampled,
 }
 
 #[derive(clap::Args)]
@@ -75,7 +75,7 @@ impl SamplingFlags {
     /// Refuses settings that the model cannot take, before it is loaded.
     pub fn check(&self, model: &Model) -> Result<()> {
         let mut request = Request::new(vec![0]);
-        request.sampling = self.unseeded(model.metadata(), Usually::Drawn);
+        request.sampling = self.unseeded(model.metadata(), Usually::Sampled);
         Ok(request.check(model.vocabulary(), 1)?)
     }
 

@@ -102,6 +102,13 @@ fn parse(bytes: &Bytes) -> Result<Vec<Tensor>, String> {
     let Table { rows, .. } = json(table)?;
     let end = rows.values().map(|row| row.data_offsets.1).fold(0, usize::max).saturating_add(start);
     let data = bytes.slice(start..end).ok_or_else(|| truncated(end))?;
+    let mut spans = Vec::from_iter(rows.iter().map(|(name, row)| (row.data_offsets, name)));
+    spans.sort();
+    if let Some([(_, first), (_, second)]) =
+        spans.array_windows().find(|[(a, _), (b, _)]| a.1 > b.0)
+    {
+        return Err(damaged(format!("{first:?} and {second:?} overlap")));
+    }
     // Older checkpoints keep the numbers of their positions, as integers that nothing needs.
     let rows = rows.into_iter().filter(|(name, _)| !name.ends_with(".position_ids"));
     rows.map(|(name, row)| tensor(name, row, &data)).collect()

@@ -51,6 +51,9 @@ fn bad_files_are_explained() {
     assert_says(&[(SINGLE, b"version https://git-lfs.github.com/spec/v1")], "Git LFS pointer");
     assert_says(&[(SINGLE, b"something else")], "not a safetensors file");
     assert_says(&[(SINGLE, &file("w", "I32", "[1]"))], r#""w" is I32"#);
+    // The name ends one row and starts another, for the same bytes.
+    let twice = r#"v":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]},"w"#;
+    assert_says(&[(SINGLE, &file(twice, "BF16", "[2]"))], r#""v" and "w" overlap"#);
     let long = format!("[{}2]", "1,".repeat(8 << 20));
     assert_says(&[(SINGLE, &file("w", "BF16", &long))], "the limit is 16777216");
     for shape in ["[3]", "[0]", "[-1]", "[9223372036854775809,2]"] {

@@ -128,6 +128,9 @@ impl Update {
                 "{a:?} and {b:?} suit none of the model's weights; use the model that it was trained on"
             )));
         };
+        if name != EMBEDDINGS && name.ends_with(EMBEDDINGS) {
+            return Err(Error::Unsupported(format!("{name} cannot be adapted")));
+        }
         // The graph multiplies the sum by this, which is meant for the weights alone.
         let own =
             model.tensor(&name.replace(".weight", ".scale")).filter(|_| weights.format == &NVFP4);

@@ -54,7 +54,7 @@ impl Chat {
         let (tokenizer, template) = (&model.tokenizer()?, self.prompt_flags.template(&model)?);
         let mut opening = self
             .reply_flags
-            .completion(opening, self.sampling.sampling(model.metadata(), Usually::Drawn))?;
+            .completion(opening, self.sampling.sampling(model.metadata(), Usually::Sampled))?;
         opening.sampling.dry_breakers = self.sampling.breakers(tokenizer)?;
         opening.projector = model.projector().cloned();
         let scheduler = self.speculation.start(&model, tokenizer, self.setup.options(&model))?;

@@ -29,7 +29,7 @@ impl Rope<'_> {
     }
 
     /// Adds the keys for heads of `head` values, or for that many of a longer head if the family
-    /// rotates only a part. Rerotations the tensors of divisors that the scaling needs.
+    /// rotates only a part. Returns the tensors of divisors that the scaling needs.
     pub fn describe(
         &self,
         head: usize,

@@ -77,7 +77,11 @@ impl Rope {
                     "{name} is {shape:?}, and should be [{pairs}]"
                 )));
             }
-            let pairs = rope.frequencies.iter().zip(divisors.to_f32());
+            let divisors = divisors.to_f32();
+            if divisors.iter().any(|&divisor| divisor == 0.0 || divisor.is_nan()) {
+                return Err(Error::Malformed(format!("{name} holds a zero or a NaN")));
+            }
+            let pairs = rope.frequencies.iter().zip(divisors);
             Ok(Some(Vec::from_iter(
                 pairs.map(|(frequency, divisor)| frequency / f64::from(divisor)),
             )))

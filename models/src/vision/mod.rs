@@ -133,6 +133,9 @@ impl Vision {
             layers: keys.size_up_to("vision.block_count", MAX_LAYERS)?,
             epsilon: keys.optional_factor("vision.attention.layer_norm_epsilon")?.unwrap_or(1e-6),
         };
+        if vision.colours[1].contains(&0.0) {
+            return Err(keys.malformed("vision.image_std", "zero"));
+        }
         vision.with_tokens(None, None)
     }
 

@@ -102,7 +102,7 @@ impl Models {
             options.template_error = Some(cause);
             Ok(None)
         })?;
-        let mut sampling = flags.sampling.unseeded(model.metadata(), Usually::Drawn);
+        let mut sampling = flags.sampling.unseeded(model.metadata(), Usually::Sampled);
         sampling.dry_breakers = flags.sampling.breakers(&tokenizer)?;
         let settings = Settings {
             name,
