@@ -19,9 +19,9 @@ use crate::{Error, Model, Options, Role};
 const DEFAULT_CONTEXT: usize = 8192;
 const LARGEST_CONTEXT: usize = 1 << 20;
 const LARGEST_CHUNK: usize = 8192;
-/// A conversation's turn is often no longer than this, and would leave most of a GPU idle in the
-/// tiles of a whole chunk. It has a plan of its own.
-const SHORT_CHUNK: usize = 128;
+/// A conversation's turn would leave most of a GPU idle in the tiles of a whole chunk. Each of these
+/// sizes has a plan of its own, if a chunk is at least twice as long.
+const SHORT_CHUNKS: [usize; 2] = [512, 128];
 const MOST_SEQUENCES: usize = 256;
 const LONGEST_DRAFT: usize = 31;
 /// Each is a copy of the block in the draft run's plan, and is right less often than the last.
@@ -156,8 +156,9 @@ impl Blueprint {
 
     /// The rows of each plan for prompts, given those of the largest.
     fn chunks(&self, rows: usize) -> impl Iterator<Item = usize> {
-        let short = rows >= 2 * SHORT_CHUNK && self.device().kind != Kind::Processor;
-        [rows].into_iter().chain(short.then_some(SHORT_CHUNK))
+        let is_gpu = self.device().kind != Kind::Processor;
+        let shorter = SHORT_CHUNKS.into_iter().filter(move |&short| is_gpu && rows >= 2 * short);
+        [rows].into_iter().chain(shorter)
     }
 
     /// The graphs of a session, in the order of its plans.
