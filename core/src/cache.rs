@@ -3,14 +3,27 @@
 //! An entry is a digest of its contents and then the contents, put in place by a rename. One that
 //! is missing or damaged is computed again, and a folder that cannot be written only costs time.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
 use crate::draft::Draft;
+
+/// A process may have died of Ctrl-C and not of its work, so after this long that is tried once more.
+const SECOND_CHANCE: Duration = Duration::from_mins(10);
+
+/// The folder in which the user's programs keep their caches, given the environment.
+pub fn user_caches(variable: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
+    let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    path("XDG_CACHE_HOME")
+        .or_else(|| path("LOCALAPPDATA").filter(|_| cfg!(windows)))
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+}
 
 /// A folder of entries.
 #[derive(Clone, Debug)]
@@ -19,8 +32,7 @@ pub struct Cache(Option<PathBuf>);
 impl Cache {
     /// The folder of this name among the user's caches.
     pub fn named(name: &str) -> Self {
-        let chosen = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
-        let caches = chosen.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+        let caches = user_caches(|name| env::var_os(name));
         Self(caches.map(|caches| caches.join("whipcrack").join(name)))
     }
 
@@ -56,7 +68,8 @@ impl Cache {
     }
 
     /// Runs `work`, unless an earlier process died while it ran the work for `key`. A file marks the
-    /// work as begun, and its lock tells a process that is still at it from one that is gone.
+    /// work as begun, and its lock tells a process that is still at it from one that is gone. Its
+    /// length counts the deaths.
     pub fn unless_fatal<T>(&self, key: &[&[u8]], work: impl FnOnce() -> T) -> Option<T> {
         let open = |path: PathBuf| {
             fs::create_dir_all(path.parent()?).ok()?;
@@ -66,10 +79,13 @@ impl Cache {
         let Some(mark) = self.path(key).and_then(|path| open(path.with_extension("begun"))) else {
             return Some(work());
         };
-        if mark.metadata().is_ok_and(|it| it.len() > 0) {
+        let metadata = mark.metadata().ok();
+        let deaths = metadata.as_ref().map_or(0, |it| it.len());
+        let age = metadata.and_then(|it| it.modified().ok()?.elapsed().ok()).unwrap_or_default();
+        if deaths > 1 || deaths == 1 && age < SECOND_CHANCE {
             return None;
         }
-        _ = mark.set_len(1);
+        _ = mark.set_len(deaths + 1);
         let result = work();
         _ = mark.set_len(0);
         Some(result)
@@ -136,6 +152,21 @@ mod tests {
             }
         });
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn fatal_work_gets_one_more_chance_later() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = &Cache::at(folder.path());
+        let is_tried =
+            || std::panic::catch_unwind(|| cache.unless_fatal(&[], || panic!())).is_err();
+        let later = || {
+            let mark = cache.path(&[]).unwrap().with_extension("begun");
+            let mark = File::options().write(true).open(mark).unwrap();
+            mark.set_modified(std::time::SystemTime::now() - 2 * SECOND_CHANCE).unwrap();
+            is_tried()
+        };
+        assert_eq!([is_tried(), is_tried(), later(), later()], [true, false, true, false]);
     }
 
     #[test]

@@ -48,8 +48,24 @@ impl Draft {
 
     /// The same for contents whose reader can tell if a loss of power has damaged them.
     pub(crate) fn finish_unsynced(self) -> io::Result<()> {
-        self.file.persist(self.destination).map(drop).map_err(|failure| failure.error)
+        match self.file.persist(&self.destination) {
+            Err(refusal) if cfg!(windows) && self.destination.is_file() => {
+                displace(refusal.file, &self.destination)
+            }
+            outcome => Ok(outcome.map(drop)?),
+        }
     }
+}
+
+/// Windows refuses to replace a file that a program has open or mapped, but lets it move aside.
+/// There it passes for an abandoned draft, so a later one removes it if this cannot.
+fn displace(file: NamedTempFile, destination: &Path) -> io::Result<()> {
+    let aside = file.path().with_extension(format!("old{SUFFIX}"));
+    fs::rename(destination, &aside)
+        .map_err(|error| io::Error::new(error.kind(), "another program is using it"))?;
+    file.persist(destination).inspect_err(|_| _ = fs::rename(&aside, destination))?;
+    _ = fs::remove_file(aside);
+    Ok(())
 }
 
 impl Write for Draft {
@@ -94,6 +110,16 @@ mod tests {
         assert_eq!(fs::read_to_string(path).unwrap(), "new");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
         assert!(Draft::new(folder.path()).is_err());
+    }
+
+    #[test]
+    fn a_mapped_file_is_displaced_and_its_reader_keeps_the_old_contents() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = &folder.path().join("file");
+        fs::write(path, "old").unwrap();
+        let mapped = crate::file::map(path).unwrap();
+        displace(draft(path, "new").file, path).unwrap();
+        assert_eq!([&mapped[..], &fs::read(path).unwrap()], [b"old", b"new"]);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The Hub's HTTP interface: listing a repository, and downloads that resume.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -126,7 +126,7 @@ impl<'a> Client<'a> {
         partial: &Path,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<(), Error> {
-        let file = File::options().append(true).create(true).open(partial);
+        let file = File::options().write(true).create(true).truncate(false).open(partial);
         let file = file.map_err(Error::at(partial))?;
         let length = || file.metadata().map(|metadata| metadata.len()).map_err(Error::at(partial));
         while length()? < remote.size {
@@ -160,6 +160,8 @@ impl<'a> Client<'a> {
             file.set_len(0).map_err(Error::at(path))?;
             done = 0;
         }
+        // Windows cannot cut a file that was opened for appending.
+        file.seek(SeekFrom::Start(done)).map_err(Error::at(path))?;
         let mut body = response.into_body().into_reader().take(remote.size - done);
         let mut buffer = vec![0; 1 << 16];
         loop {

@@ -11,6 +11,7 @@ mod choice;
 mod client;
 mod error;
 mod local;
+mod receipt;
 mod repository;
 mod settings;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use whipcrack_core::gguf::parts;
 
+use super::receipt::Receipt;
 use super::{Error, Settings, choice};
 
 /// A search goes no deeper than this below a folder, which also ends any cycle of links.
@@ -131,8 +132,17 @@ fn converted(settings: &Settings) -> Vec<Local> {
 
 /// If we downloaded a snapshot's file: its contents, every link to them, and its receipt.
 fn own(settings: &Settings, repository: &Path, file: &Path) -> Option<Vec<PathBuf>> {
+    let receipts = settings.receipts.join(repository);
+    if !file.is_symlink() {
+        let downloads = settings.downloads.join(repository);
+        return entries(&receipts).into_iter().find_map(|path| {
+            let receipt = Receipt::at(path, &downloads);
+            let holders = receipt.holders();
+            holders.iter().any(|it| it == file).then(|| [holders, vec![receipt.path]].concat())
+        });
+    }
     let blob = file.canonicalize().ok()?;
-    let receipt = settings.receipts.join(repository).join(blob.file_name()?);
+    let receipt = receipts.join(blob.file_name()?);
     receipt.is_file().then(|| {
         let mut files = links(settings, repository);
         files.retain(|link| link.canonicalize().is_ok_and(|it| it == blob));
@@ -163,11 +173,8 @@ fn of_ollama(folder: &Path) -> Vec<Local> {
         let Manifest { layers } = serde_json::from_slice(&fs::read(&file).ok()?).ok()?;
         let Layer { digest, .. } = layers.into_iter().find(|it| it.media_type == OLLAMA_WEIGHTS)?;
         let blob = Some(digest.replace(':', "-")).filter(|blob| super::is_plain(blob))?;
-        let words = file.strip_prefix(&manifests).ok()?.iter().map(|word| word.to_string_lossy());
-        let name = match &Vec::from_iter(words).join("/").rsplit_once('/') {
-            Some((model, tag)) => format!("{model}:{tag}"),
-            None => return None,
-        };
+        let name = relative_name(&manifests, &file)?;
+        let name = name.rsplit_once('/').map(|(model, tag)| format!("{model}:{tag}"))?;
         let name = name.trim_start_matches("registry.ollama.ai/").trim_start_matches("library/");
         Some(Local::new(name.into(), folder.join("blobs").join(blob), "Ollama"))
     };
@@ -186,6 +193,12 @@ fn parts_of(path: &Path) -> Vec<PathBuf> {
 
 fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+/// The way from a folder to a file below it, with `/` on every system.
+pub(super) fn relative_name(folder: &Path, file: &Path) -> Option<String> {
+    let words = file.strip_prefix(folder).ok()?.iter().map(|word| word.to_str());
+    Some(words.collect::<Option<Vec<_>>>()?.join("/"))
 }
 
 /// What a folder holds, in order, or nothing if it cannot be read.

@@ -1,7 +1,8 @@
 //! One repository, on the Hub and in the caches.
 //!
 //! In the shared cache, `blobs/ETAG` holds a file's contents, `snapshots/COMMIT/NAME` links to them
-//! once they are whole, and `refs/main` names the newest commit.
+//! once they are whole, and `refs/main` names the newest commit. Where there are no symbolic links,
+//! the contents move to the snapshot.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -16,11 +17,12 @@ use hf_hub::{Cache, CacheRepo, Repo};
 use whipcrack_core::draft::Draft;
 use whipcrack_core::gguf::Gguf;
 use whipcrack_core::safetensors::{self, INDEX, SINGLE};
+use whipcrack_models::convert::{self, FileType};
 
 use super::client::{Client, Listing};
-use super::local::{entries, files_under};
+use super::local::{entries, files_under, relative_name};
+use super::receipt::Receipt;
 use super::{Error, Progress, Settings, choice};
-use whipcrack_models::convert::{self, FileType};
 
 /// The files besides `config.json` and the weights that a conversion reads, where they exist.
 const DESCRIPTIONS: [&str; 6] = [
@@ -43,6 +45,7 @@ pub struct Repository<'a> {
     locks: PathBuf,
     receipts: PathBuf,
     conversions: PathBuf,
+    symlinks: bool,
 }
 
 /// The files of one commit: all that the Hub has, or only those in the cache.
@@ -64,6 +67,7 @@ impl<'a> Repository<'a> {
             locks: settings.downloads.join(".locks").join(&folder),
             receipts: settings.receipts.join(&folder),
             conversions: settings.conversions.join(&folder),
+            symlinks: settings.symlinks,
         }
     }
 
@@ -102,7 +106,7 @@ impl<'a> Repository<'a> {
         let revision = |folder: &PathBuf| {
             let commit = folder.file_name()?.to_str()?;
             let snapshot = self.cache.pointer_path(commit);
-            let name = |file: &PathBuf| Some(file.strip_prefix(&snapshot).ok()?.to_str()?.into());
+            let name = |file: &PathBuf| relative_name(&snapshot, file);
             let files = files_under(&snapshot, usize::MAX).iter().filter_map(name).collect();
             Some(Revision { id: self.id.into(), commit: commit.into(), files })
         };
@@ -227,7 +231,17 @@ impl<'a> Repository<'a> {
         let remote = self.client.describe(&revision.id, &revision.commit, name)?;
         let etag = &remote.etag;
         let _lock = lock(&self.locks.join(format!("{etag}.lock")))?;
+        // Whoever held the lock may have brought it.
+        if link.is_file() {
+            return Ok(link);
+        }
+        make_folder_of(&link)?;
         let blob = self.downloads.join("blobs").join(etag);
+        let receipt = Receipt::at(self.receipts.join(etag), &self.downloads);
+        if receipt.holders().iter().any(|holder| fs::hard_link(holder, &link).is_ok()) {
+            receipt.add_holder(&link);
+            return Ok(link);
+        }
         if !blob.is_file() {
             let partial = blob.with_added_extension("incomplete");
             let stage = format!("downloading {name}");
@@ -235,17 +249,12 @@ impl<'a> Repository<'a> {
             self.client
                 .download(&remote, &partial, &mut |done, total| progress(&stage, done, total))?;
             fs::rename(&partial, &blob).map_err(Error::at(&blob))?;
-            // Without a receipt the model still runs, and is only never removed.
-            _ = fs::create_dir_all(&self.receipts)
-                .and_then(|()| File::create(self.receipts.join(etag)));
+            receipt.create();
         }
-        if !link.is_file() {
-            let target =
-                format!("{}blobs/{etag}", "../".repeat(1 + Path::new(name).iter().count()));
-            make_folder_of(&link)?;
-            // Some file systems have no links.
-            let linked = symlink(target, &link);
-            linked.or_else(|_| fs::rename(&blob, &link)).map_err(Error::at(&link))?;
+        let target = format!("{}blobs/{etag}", "../".repeat(1 + Path::new(name).iter().count()));
+        if !(self.symlinks && symlink(target, &link).is_ok()) {
+            fs::rename(&blob, &link).map_err(Error::at(&link))?;
+            receipt.add_holder(&link);
         }
         Ok(link)
     }

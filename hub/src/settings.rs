@@ -4,8 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Error;
+use whipcrack_core::cache::user_caches;
 use whipcrack_text::read_text;
+
+use super::Error;
 
 /// Where the Hub and the caches are.
 pub struct Settings {
@@ -16,8 +18,11 @@ pub struct Settings {
     pub downloads: PathBuf,
     /// The cache of converted models.
     pub conversions: PathBuf,
-    /// An empty file for each of the shared cache's blobs that we downloaded.
+    /// A file for each of the shared cache's blobs that we downloaded. It lists the files of
+    /// snapshots that hold the blob's contents in place of a link to it.
     pub receipts: PathBuf,
+    /// Whether to try symbolic links. Windows grants them only to some users.
+    pub symlinks: bool,
     /// Where other programs keep their models.
     pub llama_cpp: PathBuf,
     pub ollama: Vec<PathBuf>,
@@ -37,11 +42,12 @@ impl Settings {
             let seconds = text(name).and_then(|text| text.parse().ok()).unwrap_or(default);
             Duration::from_secs(seconds.into())
         };
-        let caches = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let caches = caches.ok_or(Error::NoHome)?;
+        let caches = user_caches(&variable).ok_or(Error::NoHome)?;
         let in_home =
             |folder: &str| std::env::home_dir().map(|it| it.join(folder)).unwrap_or_default();
-        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        // The Hub's clients use `~/.cache` on Windows too.
+        let hub_caches = path("XDG_CACHE_HOME").unwrap_or_else(|| in_home(".cache"));
+        let home = path("HF_HOME").unwrap_or_else(|| hub_caches.join("huggingface"));
         let stored_token = || read_text(&path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
         let token = text("HF_TOKEN").or_else(|| stored_token().ok()).unwrap_or_default();
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
@@ -53,6 +59,7 @@ impl Settings {
             downloads: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
             conversions: caches.join("whipcrack/models"),
             receipts: caches.join("whipcrack/downloads"),
+            symlinks: cfg!(unix),
             llama_cpp: path("LLAMA_CACHE").unwrap_or_else(|| caches.join("llama.cpp")),
             ollama: path("OLLAMA_MODELS").map_or_else(
                 || vec![in_home(".ollama/models"), "/usr/share/ollama/.ollama/models".into()],

@@ -94,6 +94,21 @@ fn a_download_is_ours_to_remove_with_all_its_parts() {
 }
 
 #[test]
+fn without_symlinks_a_file_is_downloaded_once_and_is_still_ours() {
+    let world = World::of(&["Q8_0/m-Q8_0.gguf"]);
+    let settings = Settings::new(|name| world.variables.get(name).cloned()).unwrap();
+    let settings = Settings { symlinks: false, ..settings };
+    let files = [1, 2].map(|commit| {
+        world.hub().commit = commit;
+        fetch_with::<()>(&settings, "owner/model", None, &mut |_, _, _| {}).unwrap().unwrap()
+    });
+    assert!(files[0] != files[1] && files.iter().all(|file| file.is_file() && !file.is_symlink()));
+    assert_eq!(world.starts(), [0]);
+    super::local::all(&settings)[0].remove().unwrap();
+    assert!(!files.iter().any(|file| file.exists()));
+}
+
+#[test]
 fn a_quant_picks_exactly_its_file() {
     let world = World::of(&[
         "mmproj-Q4_K_M.gguf",

@@ -66,8 +66,9 @@ fn fault(backend: &Arc<dyn Backend>, cache: &Cache) -> Option<String> {
             });
         failure.unwrap_or(Ok(String::new())).map(String::into_bytes)
     };
-    let wrong = cache
-        .get_or_compute(&key, || cache.unless_fatal(&key, run).unwrap_or_else(|| Ok(FATAL.into())));
+    let wrong = cache.get_or_compute(&key, || {
+        cache.unless_fatal(&key, run).unwrap_or_else(|| Err(FATAL.into()))
+    });
     let fault = wrong.map_or_else(|why| why, |text| String::from_utf8_lossy(&text).into_owned());
     Some(fault).filter(|fault| !fault.is_empty())
 }
