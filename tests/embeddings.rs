@@ -19,7 +19,7 @@ const EMBEDDINGS: &str = "/v1/embeddings";
 pub fn trials() -> Vec<Trial> {
     vec![
         always("embeddings::each_pooling_of_the_same_rows", poolings),
-        always("embeddings::a_broken_text_harms_no_later_one", broken_text),
+        always("embeddings::a_broken_text_harms_no_other", broken_text),
         always("embeddings::bad_commands", bad_commands),
         always("embeddings::routes", routes),
         always("embeddings::reranking", reranking),
@@ -57,11 +57,21 @@ fn broken_text() {
     let mut table = tensors[0].to_f32();
     table[9 * 256] = f32::NAN;
     tensors[0] = Tensor::from_f32(&tensors[0].name, &tensors[0].shape, &table);
-    let model = Model::open(gguf_file(&file.metadata, &tensors).path()).unwrap();
+    let file = gguf_file(&file.metadata, &tensors);
+    let model = Model::open(file.path()).unwrap();
     let mut embedder = embedder(&model, Pooling::Mean);
     let before = embedder.embed(&[[5], [6]]).unwrap();
     assert!(matches!(embedder.embed(&[[9; 100]]), Err(Error::NotFinite)));
     assert_eq!(embedder.embed(&[[5], [6]]).unwrap(), before);
+
+    // Requests that arrive together share runs.
+    let server = &Server::start(&format!("--backend cpu -m {}", file.path().display()));
+    thread::scope(|scope| {
+        for (id, status) in [(5, 200), (9, 500), (6, 200)].repeat(8) {
+            let input = json!({"input": vec![id; 150]});
+            scope.spawn(move || assert_eq!(server.try_post(EMBEDDINGS, &input).0, status));
+        }
+    });
 }
 
 fn bad_commands() {

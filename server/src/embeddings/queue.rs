@@ -10,12 +10,14 @@ pub(crate) struct Job {
     texts: Vec<Vec<u32>>,
     vectors: Vec<Vec<f32>>,
     reply: oneshot::Sender<Reply>,
+    /// Whether it was in a shared run that was not finite. It then runs alone, to find whose fault that was.
+    is_suspect: bool,
 }
 
 impl Job {
     pub fn new(texts: Vec<Vec<u32>>) -> (Self, oneshot::Receiver<Reply>) {
         let (reply, receiver) = oneshot::channel();
-        (Self { texts, vectors: Vec::new(), reply }, receiver)
+        (Self { texts, vectors: Vec::new(), reply, is_suspect: false }, receiver)
     }
 
     fn left(&self) -> &[Vec<u32>] {
@@ -53,7 +55,8 @@ impl Queue {
     pub fn step(&mut self, embedder: &mut Embedder) -> Result<(), Error> {
         self.jobs.retain(|job| !job.reply.is_closed());
         self.jobs.sort_by_key(|job| job.left().len());
-        let waiting = self.jobs.iter().enumerate();
+        let sharing = self.jobs.iter().take_while(|job| !job.is_suspect).count().max(1);
+        let waiting = self.jobs.iter().take(sharing).enumerate();
         let (mut owners, mut texts, mut rows) = (Vec::new(), Vec::new(), 0);
         for (owner, text) in waiting.flat_map(|(n, job)| job.left().iter().map(move |it| (n, it))) {
             if rows > 0 && rows + text.len() > embedder.rows() {
@@ -67,10 +70,12 @@ impl Queue {
             Ok(vectors) => {
                 owners.into_iter().zip(vectors).for_each(|(n, it)| self.jobs[n].vectors.push(it))
             }
-            Err(Error::NotFinite) => {
-                let failed = self.jobs.drain(..owners.last().map_or(0, |last| last + 1));
-                failed.for_each(|job| _ = job.reply.send(Err(Error::NotFinite)));
-            }
+            Err(Error::NotFinite) => match owners.last() {
+                Some(&last @ 1..) => {
+                    self.jobs[..=last].iter_mut().for_each(|job| job.is_suspect = true)
+                }
+                _ => _ = self.jobs.remove(0).reply.send(Err(Error::NotFinite)),
+            },
             Err(error) => return Err(error),
         }
         self.statistics.prefilled += rows as u64;
