@@ -44,7 +44,13 @@ pub fn open(path: &Path) -> Result<Vec<Tensor>, Error> {
         return Err(Error { path: path.into(), fault });
     }
     let shards = shards(&path.join(INDEX))?.into_iter().map(|name| read(&path.join(name), parse));
-    Ok(shards.collect::<Result<Vec<_>, _>>()?.concat())
+    let (tensors, mut names) = (shards.collect::<Result<Vec<_>, _>>()?.concat(), BTreeSet::new());
+    match tensors.iter().find(|tensor| !names.insert(tensor.name.clone())) {
+        Some(Tensor { name, .. }) => {
+            Err(Error { path: path.into(), fault: damaged(format!("two shards hold {name:?}")) })
+        }
+        None => Ok(tensors),
+    }
 }
 
 /// The files that an [`INDEX`] lists, each a plain name in the same folder.

@@ -38,6 +38,7 @@ fn shards_open_through_their_index() {
     let files: &[(_, &[u8])] = &[(INDEX, index), ("a", &a), ("b", &b)];
     assert_eq!(format!("{:?}", open(files).unwrap()), "[x: F16[2], y: F32[]]");
     assert_says(&files[..2], "/b: no such file");
+    assert_says(&[files[0], files[1], ("b", &a)], r#"two shards hold "x""#);
     assert_says(&[(INDEX, br#"{"weight_map":{"x":"../a"}}"#)], "outside its folder");
     assert_says(&[], "no model.safetensors or");
 }

@@ -25,4 +25,7 @@ pub enum Error {
     /// A pass has a bug.
     #[error("pass {0} broke the plan ({1}); try --disable {0}")]
     BrokenPlan(&'static str, Invalid),
+    /// Moving weights to host memory has a bug.
+    #[error("placement broke the plan ({0}); try a smaller model or context (-c)")]
+    BrokenPlacement(Invalid),
 }

@@ -96,7 +96,7 @@ impl Placement {
             last_staged: 0,
         };
         plan.steps.iter().cloned().for_each(|step| placer.place(step));
-        placer.plan.verify().map_err(|error| Error::BrokenPlan("placement", error))?;
+        placer.plan.verify().map_err(Error::BrokenPlacement)?;
         Ok(Arc::new(placer.plan))
     }
 }

@@ -24,6 +24,8 @@ use crate::vision::VisionFlags;
 
 /// The default of `--sleep-idle-seconds` for a server of several models.
 const IDLE_SECONDS: i32 = 900;
+/// The most of `--parallel`. A session takes no more, but a server may start without one.
+const MOST_PARALLEL: usize = 256;
 /// File descriptors that connections leave to models and drivers.
 const SPARE_DESCRIPTORS: u64 = 128;
 
@@ -146,11 +148,16 @@ impl Serve {
     }
 
     fn policy(&self) -> Result<Policy> {
+        let parallel = self.parallel;
+        ensure!(
+            (1..=MOST_PARALLEL).contains(&parallel),
+            "the number of sequences (-np) must be from 1 to {MOST_PARALLEL}, not {parallel}"
+        );
         let mut policy = Policy::default();
         policy.api_keys = self.api_keys()?;
         policy.origins =
             self.cors_origins.iter().map(|it| it.trim_end_matches('/').into()).collect();
-        (policy.parallel, policy.queue) = (self.parallel, self.max_queue.into());
+        (policy.parallel, policy.queue) = (parallel, self.max_queue.into());
         policy.models = if self.models_max == 0 { usize::MAX } else { self.models_max.into() };
         let idle =
             self.sleep_idle_seconds.or((!self.setup.source.is_given()).then_some(IDLE_SECONDS));
