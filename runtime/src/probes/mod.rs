@@ -74,8 +74,17 @@ pub fn essential() -> Vec<Probe> {
         Probe::new("experts/a router and its mixture", batch, 1.5 * INT8_ERROR, mixture)
     });
     let delta = DeltaSetup::new(1, 3, 32);
-    let recurrent = [delta.decode(1), delta.scan(200)];
-    matmuls.into_iter().flatten().chain(attention).chain(experts).chain(recurrent).collect()
+    let sampling = Probe::new("sampling/selections", Batch::decode(3), 0.0, selections);
+    let others = [delta.decode(1), delta.scan(200), sampling];
+    matmuls.into_iter().flatten().chain(attention).chain(experts).chain(others).collect()
+}
+
+/// What the sampler picks with.
+fn selections(b: &Harness) {
+    let (scores, ranks) = (b.input(&[20_011]), b.ids(|row| 700 * row + 1).reshape_rows(&[1]));
+    b.output(scores.argmax());
+    b.output(scores.cutoff(1_u32, ranks));
+    b.output(b.input(&[5000]).largest(60));
 }
 
 /// The scores are an input of their own, so that no rounding can change the choice.
