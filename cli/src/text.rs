@@ -41,6 +41,11 @@ fn input_is_redirected() -> bool {
         use std::os::unix::fs::FileTypeExt;
         std::fs::metadata("/dev/stdin").is_ok_and(|it| it.is_file() || it.file_type().is_fifo())
     }
-    #[cfg(not(unix))]
-    !std::io::IsTerminal::is_terminal(&std::io::stdin())
+    // A console and NUL have no metadata.
+    #[cfg(windows)]
+    {
+        use std::os::windows::io::AsHandle;
+        let handle = std::io::stdin().as_handle().try_clone_to_owned();
+        handle.and_then(|handle| std::fs::File::from(handle).metadata()).is_ok()
+    }
 }

@@ -67,7 +67,12 @@ pub fn in_folder(folder: &Path) -> Vec<Local> {
 /// In order of name. A file counts once, and of two files with one name the later gets a number.
 fn distinct(mut models: Vec<Local>) -> Vec<Local> {
     let (mut files, mut names) = (HashSet::new(), HashSet::new());
-    models.retain(|model| model.path.canonicalize().is_ok_and(|file| files.insert(file)));
+    models.retain(|model| {
+        let is_new = model.path.canonicalize().is_ok_and(|file| files.insert(file));
+        // Its own files include its hard links.
+        files.extend(model.own_files.iter().filter_map(|file| file.canonicalize().ok()));
+        is_new
+    });
     for Local { name, .. } in &mut models {
         let numbered = (2..).map(|n| format!("{name}~{n}"));
         let free = [name.clone()].into_iter().chain(numbered).find(|it| names.insert(it.clone()));

@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
-use signal_hook::{consts::SIGINT, flag};
 use whipcrack_engine::completion::{Completion, Prompt};
 use whipcrack_engine::{ChatTemplate, Image, Message};
 
@@ -135,6 +134,9 @@ impl Conversation<'_> {
     }
 }
 
+/// The status that a shell gives a program that Ctrl-C ended.
+const INTERRUPTED: i32 = 130;
+
 /// The user's side: edited lines on a terminal, and plain ones from a pipe.
 struct Input {
     editor: DefaultEditor,
@@ -155,8 +157,11 @@ impl Input {
         };
         let config = Config::builder().behavior(behavior).auto_add_history(true).build();
         let [interrupted, is_waiting] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
-        flag::register_conditional_default(SIGINT, is_waiting.clone())?;
-        flag::register(SIGINT, interrupted.clone())?;
+        let (stops, ends) = (interrupted.clone(), is_waiting.clone());
+        ctrlc::set_handler(move || match ends.load(Ordering::Relaxed) {
+            true => std::process::exit(INTERRUPTED),
+            false => stops.store(true, Ordering::Relaxed),
+        })?;
         Ok(Self { editor: DefaultEditor::with_config(config)?, prompts, interrupted, is_waiting })
     }
 

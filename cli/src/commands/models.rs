@@ -1,7 +1,8 @@
 //! `whip models`: the models on this machine.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
@@ -59,7 +60,10 @@ impl Models {
             Self::List { json, hardware } => list(out, json, &hardware.options()),
             Self::Pull { repo } => {
                 let path = args::fetch(&repo)?.canonicalize()?;
-                let is_it = |model: &Local| model.path.canonicalize().is_ok_and(|it| it == path);
+                let is_it = |model: &Local| {
+                    let mut files = model.own_files.iter().chain([&model.path]);
+                    files.any(|file| file.canonicalize().is_ok_and(|it| it == path))
+                };
                 let name = hub::local()?.into_iter().find(is_it).map(|model| model.name);
                 Ok(writeln!(out, "{}", name.unwrap_or_else(|| path.display().to_string()))?)
             }
@@ -122,8 +126,11 @@ fn remove(name: &str, yes: bool) -> Result<()> {
         let (origin, path) = (model.origin, model.path.display());
         bail!("{name} is not Whipcrack's to remove; it is from {origin}, at {path}");
     }
-    let sizes = model.own_files.iter().filter_map(|file| file.symlink_metadata().ok());
-    let size = HumanBytes(sizes.map(|metadata| metadata.len()).sum());
+    // Hard links in several snapshots have one name and size, and count once.
+    let sized =
+        |file: &PathBuf| Some((file.file_name()?.to_owned(), file.symlink_metadata().ok()?.len()));
+    let sizes = BTreeSet::from_iter(model.own_files.iter().filter_map(sized));
+    let size = HumanBytes(sizes.iter().map(|(_, bytes)| bytes).sum());
     if !yes {
         eprint!("remove {name} and free {size}? [y/N] ");
         let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();

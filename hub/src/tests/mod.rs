@@ -104,7 +104,10 @@ fn without_symlinks_a_file_is_downloaded_once_and_is_still_ours() {
     });
     assert!(files[0] != files[1] && files.iter().all(|file| file.is_file() && !file.is_symlink()));
     assert_eq!(world.starts(), [0]);
-    super::local::all(&settings)[0].remove().unwrap();
+    let mut listed = super::local::all(&settings);
+    listed.retain(|model| model.origin == "downloaded");
+    assert_eq!(listed.len(), 1);
+    listed[0].remove().unwrap();
     assert!(!files.iter().any(|file| file.exists()));
 }
 
