@@ -111,16 +111,12 @@ fn attend(first: u32, served: u32) -> Part {
     for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
         own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, served * HEAD / 4u - 1u)];
     }
-    let start: u32 = first_head() / GROUP * HEAD;
     let first_key: u32 = first + thread / KEY_LANES * 4u;
     let first_value: u32 = first + thread / VALUE_LANES * VALUE_RUN;
     let own_pages: vec2<u32> = vec2(page_of(first_key), page_of(first_value));
 
     var own_keys: array<Keys, KEY_LOADS>;
-    for (var i: u32 = 0u; i < KEY_LOADS; i++) {
-        let eight: u32 = start / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
-        for (var k: u32 = 0u; k < 4u; k++) { own_keys[i][k] = fetch_key(cell_of(own_pages.x, first_key + k), eight); }
-    }
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) { own_keys[i] = fetch_keys(own_pages.x, first_key, i); }
     var own_values: Values;
     if !FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
 
@@ -130,7 +126,7 @@ fn attend(first: u32, served: u32) -> Part {
         if item < served * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
     }
     workgroupBarrier();
-    score(own_keys, thread / KEY_LANES, served);
+    score(own_keys, own_pages.x, first_key, served);
     workgroupBarrier();
     if FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
     softmax(thread / SOFTMAX_LANES, first, served);
@@ -149,6 +145,14 @@ alias Values = array<vec2<u32>, VALUE_RUN>;
 fn fetch_key(cell: u32, eight: u32) -> vec4<u32> {
     if KEYS_QUANTIZED { return vec4(fetch_codes(false, cell, eight), 0u); }
     return keys[cell * (CELL / 8u) + eight];
+}
+
+// The thread's i-th eight elements of four keys.
+fn fetch_keys(page: u32, first: u32, i: u32) -> Keys {
+    let eight: u32 = first_head() / GROUP * HEAD / 8u + min(i * KEY_LANES + thread % KEY_LANES, HEAD / 8u - 1u);
+    var four: Keys;
+    for (var k: u32 = 0u; k < 4u; k++) { four[k] = fetch_key(cell_of(page, first + k), eight); }
+    return four;
 }
 
 // Four f16, or else the words that hold four codes and their scale. Nothing touches those until the
@@ -171,25 +175,33 @@ fn decode_value(words: vec2<u32>) -> vec4<f32> {
     return scaled(codes, unpack2x16float(words.y >> (own_four() / 8u % 2u * 16u)).x);
 }
 
-fn score(own_keys: array<Keys, KEY_LOADS>, run: u32, served: u32) {
-    var scores: array<vec4<f32>, QUERIES>;
-    for (var i: u32 = 0u; i < KEY_LOADS; i++) {
-        let eight: u32 = i * KEY_LANES + thread % KEY_LANES;
-        if (i + 1u) * KEY_LANES > HEAD / 8u && eight >= HEAD / 8u { continue; }
-        var wide: array<array<vec4<f32>, 2>, 4>;
-        for (var k: u32 = 0u; k < 4u; k++) {
-            let key: vec4<u32> = own_keys[i][k];
-            if KEYS_QUANTIZED { wide[k] = decode_codes(key.xyz); } else { wide[k] = array(widen(key.x, key.y), widen(key.z, key.w)); }
-        }
-        for (var q: u32 = 0u; q < QUERIES; q++) {
-            if q >= served { continue; }
-            for (var half: u32 = 0u; half < 2u; half++) {
-                let query: vec4<f32> = tile[(half * QUERIES + q) * (HEAD / 8u) + eight];
-                for (var d: u32 = 0u; d < 4u; d++) {
-                    scores[q] = fma(vec4(wide[0][half][d], wide[1][half][d], wide[2][half][d], wide[3][half][d]), vec4(query[d]), scores[q]);
-                }
+fn add_scores(scores: ptr<function, array<vec4<f32>, QUERIES>>, four: Keys, i: u32, served: u32) {
+    let eight: u32 = i * KEY_LANES + thread % KEY_LANES;
+    if (i + 1u) * KEY_LANES > HEAD / 8u && eight >= HEAD / 8u { return; }
+    var wide: array<array<vec4<f32>, 2>, 4>;
+    for (var k: u32 = 0u; k < 4u; k++) {
+        let key: vec4<u32> = four[k];
+        if KEYS_QUANTIZED { wide[k] = decode_codes(key.xyz); } else { wide[k] = array(widen(key.x, key.y), widen(key.z, key.w)); }
+    }
+    for (var q: u32 = 0u; q < QUERIES; q++) {
+        if q >= served { continue; }
+        for (var half: u32 = 0u; half < 2u; half++) {
+            let query: vec4<f32> = tile[(half * QUERIES + q) * (HEAD / 8u) + eight];
+            for (var d: u32 = 0u; d < 4u; d++) {
+                scores[q] = fma(vec4(wide[0][half][d], wide[1][half][d], wide[2][half][d], wide[3][half][d]), vec4(query[d]), scores[q]);
             }
         }
+    }
+}
+
+fn score(own_keys: array<Keys, KEY_LOADS>, page: u32, first: u32, served: u32) {
+    let run: u32 = thread / KEY_LANES;
+    var scores: array<vec4<f32>, QUERIES>;
+    if FEW_REGISTERS && KEY_LOADS > 4u {
+        // They would not fit, so `own_keys` goes unused.
+        for (var i: u32 = 0u; i < opaque(KEY_LOADS); i++) { add_scores(&scores, fetch_keys(page, first, i), i, served); }
+    } else {
+        for (var i: u32 = 0u; i < KEY_LOADS; i++) { add_scores(&scores, own_keys[i], i, served); }
     }
     // Lanes exchange half of their sums, twice, and so end with one each.
     let odd: vec2<bool> = vec2(thread % 2u == 1u, thread / 2u % 2u == 1u);
