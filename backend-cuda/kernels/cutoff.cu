@@ -23,7 +23,7 @@ INLINE void count(Frame *frame, u32 row, u32 prefix, u32 shift, u32 *bins) {
         for (u32 i = 0; i < BATCH; i++) {
             const u32 col = first + i * THREADS;
             const u32 bits = as<u32>(value(frame, row, min(col, WIDTH - 1)));
-            const u32 key = bits ^ (as<int>(bits) >> 31 | 0x80000000);
+            const u32 key = ordered_key(bits);
             digits[i] = col < WIDTH ? (key ^ prefix) >> shift : BINS;
             least = min(least, digits[i]);
         }
@@ -69,6 +69,6 @@ SKELETON void cutoff(Frame *frame, u32) {
         __syncthreads();
         prefix = found[0], missing = found[1];
     }
-    const float result = as<float>(prefix ^ (as<int>(~prefix) >> 31 | 0x80000000));
+    const float result = as<float>(bits_of_key(prefix));
     if (thread() == 0) finish_pick(frame, row, 0, 0, missing ? result : -__FLT_MAX__, 0);
 }

@@ -31,15 +31,6 @@ INLINE float *state_of(float *states, u32 slot, u32 head) {
 
 INLINE float sum_of_four(Float4 x) { return (x.x + x.y) + (x.z + x.w); }
 
-// Adds up a value over every so many neighbouring lanes.
-INLINE float sum_of_lanes(float x, u32 lanes) {
-    UNROLL
-    for (u32 mask = 1; mask < WARP; mask *= 2) {
-        if (mask < lanes) x += shuffle_xor(x, mask);
-    }
-    return x;
-}
-
 // Gives unit length to a vector that is spread over the warp.
 INLINE Float4 normalized(Float4 x) {
     return x * f32_rsqrt(sum_of_lanes(sum_of_four(x * x), WARP) + as<float>(EPSILON));

@@ -216,7 +216,7 @@ struct Flash {
             const u32 query = own_query(r), own = lane() % 4 * 8;
             const float own_sink = sink(frame, head_start(query) / HEAD);
             const float factor =
-                divide(1.f, with_sink(sum_of_row(weight[r]), max_score[r], own_sink));
+                divide(1.f, with_sink(sum_of_lanes(weight[r], 4), max_score[r], own_sink));
             UNROLL
             for (u32 first = 0; first < SLICE; first += UNIT) {
                 UNROLL

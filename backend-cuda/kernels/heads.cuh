@@ -88,11 +88,6 @@ INLINE float max_of_row(float x) {
     return max(x, shuffle_xor(x, 2));
 }
 
-INLINE float sum_of_row(float x) {
-    x += shuffle_xor(x, 1);
-    return x + shuffle_xor(x, 2);
-}
-
 // Updates an online softmax's maximum, and returns the factor for what it has summed so far. A tile
 // that is all masked must change nothing, so that is then exactly one.
 INLINE float update_max(float &max_score, float top) {

@@ -72,7 +72,7 @@ SKELETON void largest(Frame *frame, u32, u32 *workspace, u32 *counters) {
     auto own_key = [&](u32 i) LAMBDA {
         const u32 col = (i * PARTS + block_x()) * THREADS + thread();
         const u32 bits = as<u32>(value(frame, row, min(col, WIDTH - 1)));
-        return col < WIDTH ? bits ^ (as<int>(bits) >> 31 | 0x80000000) : 0;
+        return col < WIDTH ? ordered_key(bits) : 0;
     };
     // Rank by rank, so that the best of all parts go to different threads.
     select(ceil_div(WIDTH, PARTS * THREADS), own_key,
@@ -84,7 +84,7 @@ SKELETON void largest(Frame *frame, u32, u32 *workspace, u32 *counters) {
         return index < COUNT * PARTS ? ((volatile u32 *)workspace)[index] : 0;
     };
     select(ceil_div(COUNT * PARTS, THREADS), left_key, [&](u32 rank, u32 key) LAMBDA {
-        const u32 bits = key ^ (as<int>(~key) >> 31 | 0x80000000);
+        const u32 bits = bits_of_key(key);
         Inputs inputs;
         epilogue_inputs(frame, 0, row, rank, &inputs);
         epilogue_stores(frame, 0, row, rank, &inputs, &bits, nullptr);

@@ -207,3 +207,16 @@ INLINE bool arrives_last(u32 *counter, u32 blocks) {
         : "memory");
     return last;
 }
+
+// Adds up a value over every so many neighbouring lanes.
+INLINE float sum_of_lanes(float x, u32 lanes) {
+    UNROLL
+    for (u32 mask = 1; mask < WARP; mask *= 2) {
+        if (mask < lanes) x += shuffle_xor(x, mask);
+    }
+    return x;
+}
+
+// A float's bits as an integer of the same order, and back.
+INLINE u32 ordered_key(u32 bits) { return bits ^ (as<int>(bits) >> 31 | 0x80000000); }
+INLINE u32 bits_of_key(u32 key) { return key ^ (as<int>(~key) >> 31 | 0x80000000); }

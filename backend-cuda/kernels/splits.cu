@@ -130,7 +130,7 @@ struct Warp {
     }
 
     DEVICE void store(Record record) const {
-        Part part = {{}, max_score, sum_of_row(weight)};
+        Part part = {{}, max_score, sum_of_lanes(weight, 4)};
         UNROLL
         for (u32 run = 0; run < 2 * ceil_div(SLICE, 64); run++) {
             UNROLL
