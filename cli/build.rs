@@ -6,6 +6,8 @@ fn main() {
     let target = std::env::var("TARGET").unwrap_or_default();
     if target.ends_with("windows-gnu") {
         println!("cargo::rustc-link-arg-bins=-Wl,--stack,{STACK_BYTES}");
+    } else if target.ends_with("windows-msvc") {
+        println!("cargo::rustc-link-arg-bins=/STACK:{STACK_BYTES}");
     }
     println!("cargo::rerun-if-changed=build.rs");
 }

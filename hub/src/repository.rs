@@ -252,7 +252,11 @@ impl<'a> Repository<'a> {
             receipt.create();
         }
         let target = format!("{}blobs/{etag}", "../".repeat(1 + Path::new(name).iter().count()));
-        if !(self.symlinks && symlink(target, &link).is_ok()) {
+        if self.symlinks && symlink(target, &link).is_ok() {
+            return Ok(link);
+        }
+        // Another client's snapshots may link to a blob that is not ours, so that one stays.
+        if receipt.path.is_file() || fs::hard_link(&blob, &link).is_err() {
             fs::rename(&blob, &link).map_err(Error::at(&link))?;
             receipt.add_holder(&link);
         }

@@ -134,8 +134,16 @@ impl Conversation<'_> {
     }
 }
 
-/// The status that a shell gives a program that Ctrl-C ended.
-const INTERRUPTED: i32 = 130;
+/// A shell stops its script only if the program died of the signal.
+fn end_as_interrupted() -> ! {
+    #[cfg(unix)]
+    // SAFETY: this restores the default action, and takes it.
+    unsafe {
+        libc::signal(libc::SIGINT, libc::SIG_DFL);
+        libc::raise(libc::SIGINT);
+    }
+    std::process::exit(130)
+}
 
 /// The user's side: edited lines on a terminal, and plain ones from a pipe.
 struct Input {
@@ -159,7 +167,7 @@ impl Input {
         let [interrupted, is_waiting] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
         let (stops, ends) = (interrupted.clone(), is_waiting.clone());
         ctrlc::set_handler(move || match ends.load(Ordering::Relaxed) {
-            true => std::process::exit(INTERRUPTED),
+            true => end_as_interrupted(),
             false => stops.store(true, Ordering::Relaxed),
         })?;
         Ok(Self { editor: DefaultEditor::with_config(config)?, prompts, interrupted, is_waiting })

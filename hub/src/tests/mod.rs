@@ -112,6 +112,21 @@ fn without_symlinks_a_file_is_downloaded_once_and_is_still_ours() {
 }
 
 #[test]
+fn without_symlinks_another_clients_blob_stays() {
+    let world = World::of(&["m-Q8_0.gguf"]);
+    let [theirs, ours] = [(1, true), (2, false)].map(|(commit, symlinks)| {
+        let settings = Settings::new(|name| world.variables.get(name).cloned()).unwrap();
+        let settings = Settings { symlinks, ..settings };
+        world.hub().commit = commit;
+        let file = fetch_with::<()>(&settings, "owner/model", None, &mut |_, _, _| {});
+        _ = fs::remove_dir_all(&settings.receipts);
+        file.unwrap().unwrap()
+    });
+    assert_eq!(fs::read(theirs).unwrap(), fs::read(ours).unwrap());
+    assert_eq!(world.starts(), [0]);
+}
+
+#[test]
 fn a_quant_picks_exactly_its_file() {
     let world = World::of(&[
         "mmproj-Q4_K_M.gguf",

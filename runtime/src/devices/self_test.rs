@@ -57,13 +57,14 @@ pub fn first_sound(
 /// that is not remembered.
 fn fault(backend: &Arc<dyn Backend>, cache: &Cache) -> Option<String> {
     let Device { name, driver, path, .. } = backend.device();
-    let key = [env!("CARGO_PKG_VERSION"), name, driver, path].map(str::as_bytes);
+    let probes = probes::essential();
+    let names = String::from_iter(probes.iter().map(|probe| &*probe.name));
+    let key = [env!("CARGO_PKG_VERSION"), name, driver, path, &names].map(str::as_bytes);
     let run = || {
-        let failure =
-            probes::essential().par_iter().find_map_first(|probe| match probe.passes(&**backend) {
-                Ok(passes) => (!passes).then(|| Ok(format!("{} is wrong", probe.name))),
-                Err(error) => Some(Err(error.to_string())),
-            });
+        let failure = probes.par_iter().find_map_first(|probe| match probe.passes(&**backend) {
+            Ok(passes) => (!passes).then(|| Ok(format!("{} is wrong", probe.name))),
+            Err(error) => Some(Err(error.to_string())),
+        });
         failure.unwrap_or(Ok(String::new())).map(String::into_bytes)
     };
     let wrong = cache.get_or_compute(&key, || {
