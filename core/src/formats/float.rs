@@ -41,7 +41,10 @@ pub static F8_E4M3: Format = Format {
     id: u32::MAX - 1,
     block: 1,
     bytes: 1,
-    coding: Coding::Float(|| (((field(0) & 0x80_u32) + field(0)) << 7_u32).half() * 256.0),
+    coding: Coding::Float(|| {
+        let value = (((field(0) & 0x80_u32) + field(0)) << 7_u32).half() * 256.0;
+        (field(0) & 0x7f_u32).binary(Prim::Equal, 0x7f_u32).select(f32::NAN, value)
+    }),
     fit: None,
 };
 

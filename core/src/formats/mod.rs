@@ -53,7 +53,7 @@ pub use {q4_0::Q4_0, q4_1::Q4_1, q5_0::Q5_0, q5_1::Q5_1, q8_0::Q8_0};
 use self::block::{Block, Line};
 use crate::expr::{Expr, Scalar, Var};
 
-/// Every supported format.
+/// Every format that is read from GGUF.
 pub static ALL: &[&Format] = &[
     &F32, &F16, &BF16, &Q8_0, &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K,
     &IQ4_NL, &IQ4_XS, &MXFP4, &NVFP4, &IQ3_S, &IQ3_XXS, &IQ2_S, &IQ2_XS, &IQ2_XXS, &IQ1_M, &IQ1_S,
@@ -116,13 +116,13 @@ pub enum Levels {
     },
     /// Any sixteen above -128, for four-bit codes.
     Table(&'static [i8; 16]),
-    /// In place of planes: the levels of [`VECTOR`] neighbouring weights, as an expression of the
+    /// In place of planes: the levels of eight neighbouring weights, as an expression of the
     /// fields. They are two words of four int8 above -128, the first weight lowest.
     Vectors(fn() -> [Expr; 2]),
 }
 
 /// The weights that [`Levels::Vectors`] gives at once.
-pub const VECTOR: usize = 8;
+pub(crate) const VECTOR: usize = 8;
 
 impl Levels {
     fn of(self, code: u32) -> f32 {

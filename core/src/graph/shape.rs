@@ -160,10 +160,12 @@ impl Shape {
         dims.collect::<Option<_>>().map(Shape)
     }
 
-    /// This shape with one axis changed.
+    /// This shape with one axis changed. The empty one that follows a builder's mistake stays so.
     pub fn with(&self, axis: usize, dim: Dim) -> Shape {
         let mut shape = self.clone();
-        shape.0[axis] = dim;
+        if !shape.is_empty() {
+            shape.0[axis] = dim;
+        }
         shape
     }
 }

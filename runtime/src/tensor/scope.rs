@@ -29,7 +29,7 @@ pub(crate) struct Scope<'g> {
     pub(super) attend: Attend<'g>,
     /// A session's recurrent state, if the graph is a model's.
     pub(super) recurrent: Option<Recurrent<'g>>,
-    /// How many calls have declared such state.
+    /// How many calls have declared state of their own.
     recurrences: Cell<usize>,
     values: HashMap<u64, Value<'g>>,
     /// The address of the data behind each name.
@@ -54,8 +54,8 @@ impl<'g> Scope<'g> {
         Self { attend, recurrent: Some(recurrent), ..Self::new(g) }
     }
 
-    /// How the names of another call's recurrent state begin.
-    pub(super) fn next_recurrence(&self) -> String {
+    /// How the names of another call's own state begin.
+    pub(super) fn next_state_prefix(&self) -> String {
         format!(
             "{}recurrence {}.",
             state::OF_LAYER,

@@ -82,6 +82,8 @@ fn two_files_may_name_their_weights_alike() -> Outcome {
 #[test]
 fn mistakes_name_the_operator_and_its_operands() -> Outcome {
     let (x, tokens) = (zeros(&[2, 3])?, Tensor::tokens());
+    let image = ones(&[1, 3, 4096, 4096])?;
+    let (long, gates) = (ones(&[1 << 27, 1, 1])?, ones(&[1 << 27, 1])?);
     let cases = [
         (matmul(&x, &x), "matmul cannot take (f32[2, 3], f32[2, 3]): the inner lengths differ"),
         (sum(&x, &[2], false), "sum cannot take (f32[2, 3], [2], false): there is no such axis"),
@@ -90,6 +92,9 @@ fn mistakes_name_the_operator_and_its_operands() -> Outcome {
         (reshape(&x, &[-1, -1]), "a length must be positive"),
         (slice(&x, 1, 2, 1), "an axis is empty"),
         (zeros(&[i64::MAX, 4]), "there are too many elements"),
+        (conv2d(image, ones(&[256, 3, 3, 3])?, None, &[1], &[1], &[1], 1), "too many elements"),
+        (argtopk(ones(&[u32::MAX.into()])?, 1, -1), "too many elements"),
+        (gated_delta_rule(&long, &long, &long, &gates, &gates, 1e-6), "too many elements"),
         (topk(&x, 4, -1), "k is from 1 to 32, and at most the length of the axis"),
         (argtopk(&tokens, 1, 0), "only attention can look across a model's tokens"),
         (index_select(&x, 1, &x), "ids are a vector of integers"),

@@ -142,6 +142,7 @@ fn by_channel<'g>(
     weight: Option<Value<'g>>,
     bias: Option<Value<'g>>,
 ) -> Checked<Value<'g>> {
+    x.builder.check().map_err(|error| error.rule)?;
     let (channels, ones) = (x.shape()[1], Shape::fixed(&vec![1; x.shape().len()]));
     let suits = weight.iter().chain(&bias).all(|it| *it.shape() == [channels]);
     require(suits, "a weight or a bias has a value for each channel")?;
@@ -186,5 +187,5 @@ pub fn flash_attention<'g>(
         visible.last = iota(g, rows) + (entries - rows);
     }
     let heads = [queries, keys, values].map(Terms::float);
-    Ok(visible.attend(&scope.next_recurrence(), heads, scale_for(queries, scale)))
+    Ok(visible.attend(&scope.next_state_prefix(), heads, scale_for(queries, scale)))
 }

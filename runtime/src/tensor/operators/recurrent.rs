@@ -25,7 +25,7 @@ pub fn causal_conv1d<'g>(scope: &Scope<'g>, x: Value<'g>, weight: Value<'g>) -> 
     let Dim::Fixed(rows) = rows else {
         return Ok(scope
             .recurrent
-            .map_or(x, |state| state.convolve(&scope.next_recurrence(), x, weight)));
+            .map_or(x, |state| state.convolve(&scope.next_state_prefix(), x, weight)));
     };
     let padded = zeros(x, 0, taps).concat(x, 0);
     let term = |tap: usize| {
@@ -55,10 +55,10 @@ pub fn gated_delta_rule<'g>(
     });
     let inputs = DeltaInputs { queries, keys, values, decays, betas, epsilon };
     let result = match scope.recurrent.filter(|_| rows.symbol().is_some()) {
-        Some(state) => state.delta_rule(&scope.next_recurrence(), inputs),
+        Some(state) => state.delta_rule(&scope.next_state_prefix(), inputs),
         None => {
             let shape = Shape::fixed(&[1, heads, size * size]);
-            let states = scope.g.state(scope.next_recurrence(), Element::F32, shape);
+            let states = scope.g.state(scope.next_state_prefix(), Element::F32, shape);
             let word =
                 |n: usize| [NO_SLOT, 0, 0, 0][n].value(scope.g).expand(Shape::fixed(&[1])).id;
             inputs.apply(states, Recurrence::from_fn(None, word))
