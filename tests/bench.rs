@@ -142,9 +142,7 @@ fn a_peer() {
         ("echo []", "no result for pp8"),
     ] {
         let mut command = whip("bench --backend cpu -p 8 -n 0 -r 1 --peer");
-        let run = command.arg(script(folder.path(), body)).arg("-m").arg(model.path()).finish();
-        assert_eq!(run.status, Some(1));
-        assert_has(&run.stderr, cause);
+        command.arg(script(folder.path(), body)).arg("-m").arg(model.path()).fail(cause);
     }
 }
 

@@ -9,7 +9,9 @@ use serde_json::Value;
 use whipcrack_engine::conform::tiny_model;
 
 use crate::support::process::signal;
-use crate::support::{Finished, Run, always, assert_has, chat_file, file_of, tiny_file, whip};
+use crate::support::{
+    Finished, ONLY_X, Run, always, assert_has, chat_file, file_of, tiny_file, whip,
+};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -25,9 +27,6 @@ pub fn trials() -> Vec<Trial> {
         always("chat::a_model_drafts_for_itself", a_model_drafts_for_itself),
     ]
 }
-
-/// Makes every token the letter `x`. A byte's token is three past its value.
-const ONLY_X: &str = "-l 123+1000";
 
 fn chat(flags: &str, input: impl AsRef<[u8]>) -> Finished {
     let mut command = whip(&format!("chat --backend cpu {flags} -m"));

@@ -65,7 +65,7 @@ fn broken_text() {
     assert_eq!(embedder.embed(&[[5], [6]]).unwrap(), before);
 
     // Requests that arrive together share runs.
-    let server = &Server::start(&format!("--backend cpu -m {}", file.path().display()));
+    let server = &Server::on(file.path(), "");
     thread::scope(|scope| {
         for (id, status) in [(5, 200), (9, 500), (6, 200)].repeat(8) {
             let input = json!({"input": vec![id; 150]});
@@ -85,15 +85,13 @@ fn bad_commands() {
         ("qwen35", "embed -p a", "recurrent layers cannot embed"),
     ] {
         let model = tiny_file(family);
-        let run = whip(&format!("{command} --backend cpu -m")).arg(model.path()).finish();
-        assert_eq!(run.status, Some(1), "{command}: {}", run.stderr);
-        assert_has(&run.stderr, cause);
+        whip(&format!("{command} --backend cpu -m")).arg(model.path()).fail(cause);
     }
 }
 
 fn serve(flags: &str) -> Server {
     let model = tiny_file("bert");
-    Server::start(&format!("--backend cpu -t 1 {flags} -m {}", model.path().display()))
+    Server::on(model.path(), flags)
 }
 
 fn floats(list: &Value) -> Vec<f32> {

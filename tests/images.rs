@@ -152,7 +152,8 @@ fn commands() {
     let seen = run(format!("run --mmproj {own} --image {dark} --image {light}"));
     assert_eq!(seen.stdout.lines().count(), 2, "{}", seen.stderr);
     assert_eq!(run(format!("chat -st -mm {own} --image {dark},{light}")).stdout, seen.stdout);
-    assert_ne!(run(format!("run --mmproj {own} --image {light},{dark}")).stdout, seen.stdout);
+    let swapped = run(format!("run --mmproj {own} --image {light},{dark}")).stdout;
+    assert!(swapped.lines().count() == 2 && swapped != seen.stdout, "{swapped}");
     for (words, cause) in [
         (format!("run --image {dark}"), "give it with --mmproj"),
         (format!("run --image {dark} --mmproj {other}"), "it is for a qwen35"),

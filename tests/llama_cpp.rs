@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use libtest_mimic::Trial;
 
 use crate::support::server::Server;
-use crate::support::{Finished, Run, always, assert_has, chat_file, file_of, whip};
+use crate::support::{Finished, ONLY_X, Run, always, assert_has, chat_file, file_of, whip};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -22,9 +22,6 @@ pub fn trials() -> Vec<Trial> {
         }),
     ]
 }
-
-/// Makes every token the letter `x`.
-const ONLY_X: &str = "-l 123+1000";
 
 fn on_tiny(words: &str) -> Finished {
     whip(&format!("{words} -ngl 0 -m")).arg(chat_file().path()).succeed()

@@ -76,11 +76,11 @@ fn listed_and_named() {
     assert_has(&table, "under --memory-limit has 1 MiB");
 
     whip("run --backend cpu -p hi -n 1 -m tiny:1b").succeed();
-    assert_has(&whip("run -p hi -m tiny:2b").finish().stderr, "no such file");
+    whip("run -p hi -m tiny:2b").fail("no such file");
     let server = Server::spawn(&mut whip("serve --port 0 --backend cpu -n 1"));
     let body = json!({"model": "own/m:Q8_0", "messages": [{"role": "user", "content": "hi"}]});
     assert_eq!(server.post(CHAT, &body)["model"], "own/m:Q8_0");
-    assert_has(&whip_in(&home.path().join("empty"), "serve --port 0").finish().stderr, "no model");
+    whip_in(&home.path().join("empty"), "serve --port 0").fail("no model");
 }
 
 fn only_our_own_are_removed() {
@@ -89,9 +89,12 @@ fn only_our_own_are_removed() {
         let mut command = whip_in(home.path(), &format!("models rm {words}"));
         command.stdin(file_of(answer).reopen().unwrap()).finish()
     };
+    let listed = || whip_in(home.path(), "models list --backend cpu").succeed().stdout;
+    let before = listed();
     for name in ["tiny:1b", "hub/m-GGUF:Q4_K_M", "old_m", "studio"] {
         assert_has(&remove(&format!("--yes {name}"), "").stderr, "is not Whipcrack's to remove");
     }
+    assert_eq!(listed(), before);
     let is_there =
         |answer: &str| (remove("own/m:Q8_0", answer), home.path().join(CONVERTED).exists()).1;
     assert_eq!(["", "n\n", "y\n"].map(is_there), [true, true, false]);

@@ -29,7 +29,7 @@ fn serve(flags: &str) -> Server {
         &["<0x21>", "Fine", " then"],
         &["<0x2E>", "on and ", "on, ", "on and "],
     ]);
-    Server::start(&format!("--backend cpu -t 1 -a tiny {flags} -m {}", model.path().display()))
+    Server::on(model.path(), &format!("-a tiny {flags}"))
 }
 
 impl Browser {

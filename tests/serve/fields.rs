@@ -51,10 +51,7 @@ fn an_echo_scores_the_prompt() {
         [("llama", ""), ("llama", "--all-logits"), ("qwen35", ""), ("gemma4", "--all-logits")]
     {
         let model = tiny_file(family);
-        let server = Server::start(&format!(
-            "--backend cpu -t 1 -ub 64 {flags} -m {}",
-            model.path().display()
-        ));
+        let server = Server::on(model.path(), &format!("-ub 64 {flags}"));
         let prompt = Vec::from_iter((0..70).map(|n| 100 + n * 7 % 26));
         let body = json!({"prompt": prompt, "echo": true, "logprobs": 1, "max_tokens": 1, "temperature": 0});
         let [first, again] = [(); 2].map(|()| server.post(TEXT, &body)["choices"][0].take());
@@ -159,7 +156,7 @@ fn a_broken_template_fails_only_chat() {
     let mut model = Gguf::open(tiny_file("llama").path()).unwrap();
     model.metadata.insert("tokenizer.chat_template", "{% if %}");
     let file = gguf_file(&model.metadata, model.tensors());
-    let server = Server::start(&format!("--backend cpu -t 1 -m {}", file.path().display()));
+    let server = Server::on(file.path(), "");
     assert_has(&server.log, "--chat-template-file");
     assert_has(&server.try_post(CHAT, &ask(json!({}))).1.to_string(), "does not compile");
     server.post(TEXT, &ask(json!({"prompt": "hi"})));

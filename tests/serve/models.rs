@@ -89,8 +89,7 @@ fn the_least_recently_used_gives_way() {
     assert_eq!(["a", "b", "a", "c", "b"].map(after), ["a", "ab", "ab", "ac", "bc"]);
 
     let model = chat_file();
-    let flags = format!("--backend cpu -t 1 --sleep-idle-seconds 1 -m {}", model.path().display());
-    let sleepy = Server::start(&flags);
+    let sleepy = Server::on(model.path(), "--sleep-idle-seconds 1");
     let answer = || sleepy.post(CHAT, &of("any name"))["choices"].take();
     let first = answer();
     wait_until(|| sleepy.get("/props")["is_sleeping"] == true);
@@ -113,10 +112,7 @@ fn host_memory() {
 /// On the CPU, Gemma 4 reads a table from its file for every token.
 fn a_file_that_changes() {
     let model = tiny_file("gemma4");
-    let (server, bytes) = (
-        Server::start(&format!("--backend cpu -t 1 -m {}", model.path().display())),
-        fs::read(&model).unwrap(),
-    );
+    let (server, bytes) = (Server::on(model.path(), ""), fs::read(&model).unwrap());
     let answer = || server.try_post(TEXT, &json!({"prompt": "hi", "seed": 1, "max_tokens": 5}));
     let (_, first) = answer();
     model.as_file().set_len(100).unwrap();

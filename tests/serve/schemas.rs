@@ -20,7 +20,7 @@ fn with_template(source: &str) -> Server {
     let mut model = Gguf::open(chat_file().path()).unwrap();
     model.metadata.insert("tokenizer.chat_template", source);
     let file = gguf_file(&model.metadata, model.tensors());
-    Server::start(&format!("--backend cpu -t 1 -m {}", file.path().display()))
+    Server::on(file.path(), "")
 }
 
 fn schemas_are_relaxed_unless_strict() {

@@ -29,5 +29,5 @@ const SCRIPTS: [&[&str]; 5] = [
 
 pub fn scripted(flags: &str) -> Server {
     let file = reciting_file(&SCRIPTS);
-    Server::start(&format!("--backend cpu -t 1 {flags} -m {}", file.path().display()))
+    Server::on(file.path(), flags)
 }

@@ -1,6 +1,6 @@
 //! Clients that stall or send too much, and what the log and the metrics say of requests.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 use std::thread;
@@ -62,7 +62,10 @@ fn idle_connections() {
     let upload = impatient.send("POST /tokenize HTTP/1.1\r\nContent-Length: 9", "{");
     let mut half = connect(&impatient);
     half.write_all(b"GET /hea").unwrap();
-    assert_eq!([connect(&impatient), half].map(|mut it| it.read(&mut [0; 9]).unwrap_or(0)), [0, 0]);
+    for mut idle in [connect(&impatient), half] {
+        let read = idle.read(&mut [0; 9]).map_err(|error| error.kind());
+        assert!(matches!(read, Ok(0) | Err(ErrorKind::ConnectionReset)), "{read:?}");
+    }
     assert_has(&rest_of(upload), "408");
 
     let (model, mut limited) = (chat_file(), Command::new("sh"));

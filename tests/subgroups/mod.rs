@@ -17,11 +17,13 @@ const NARROW: usize = 8;
 
 pub fn trials() -> Vec<Trial> {
     vec![
-        trial("subgroups::amd_apu", || covers("amd-apu", &[], 64, &[PLAIN, DECODE])),
+        trial("subgroups::amd_apu", || covers("amd-apu", &[], 64, &[DECODE, PREFILL, OTHERS])),
         trial("subgroups::rdna3", || covers("rdna3", &[], 64, &[ON_MATRICES])),
         trial("subgroups::rdna3_int8", || covers("rdna3", &["half-products"], 64, &[ON_INT8])),
-        trial("subgroups::alchemist", || covers("alchemist", &[], 8, &[DECODE])),
-        trial("subgroups::battlemage", || covers("battlemage", &[], 16, &[ON_F16, DECODE])),
+        trial("subgroups::alchemist", || covers("alchemist", &[], 8, &[DECODE, PREFILL])),
+        trial("subgroups::battlemage", || {
+            covers("battlemage", &[], 16, &[DECODE, ON_F16, &PREFILL[1..]])
+        }),
         trial(
             "subgroups::an_assumption_of_32_lanes_is_caught",
             an_assumption_of_32_lanes_is_caught,
@@ -40,7 +42,12 @@ const DECODE: Skeletons = &[
     ("attention-splits", "attention/8 heads on 1 of 512 at depth 90, decode of 1"),
     ("delta-steps", "delta/steps"),
 ];
-const PLAIN: Skeletons = &[
+const PREFILL: Skeletons = &[
+    ("mmq-dot", "format/Q4_K matmul"),
+    ("attention", "attention/14 heads on 2 of 64 at depth 0, prompt"),
+    ("delta-serial", "delta/scan of 1 heads on 1 of 128, forgetting 100"),
+];
+const OTHERS: Skeletons = &[
     ("argmax", "op/argmax"),
     ("largest", "op/largest"),
     ("cutoff", "sampling/cutoffs"),
@@ -49,9 +56,6 @@ const PLAIN: Skeletons = &[
     ("admit", "bits/a cache of experts"),
     ("fetch", "bits/a cache of experts"),
     ("group-pairs", "format/Q4_K experts, prompt"),
-    ("mmq-dot", "format/Q4_K matmul"),
-    ("attention", "attention/14 heads on 2 of 64 at depth 0, prompt"),
-    ("delta-serial", "delta/scan of 1 heads on 1 of 128, forgetting 100"),
 ];
 const ON_MATRICES: Skeletons = &[
     ON_F16[0],

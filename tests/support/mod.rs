@@ -16,6 +16,7 @@ use whipcrack_core::tensor::Tensor;
 use whipcrack_engine::conform::tiny_model;
 use whipcrack_engine::{Device, devices};
 
+pub use self::reciting::reciting_file;
 pub use crate::trials::*;
 
 /// A backend's devices, of which there is at least one.
@@ -36,9 +37,9 @@ pub fn file_of(bytes: impl AsRef<[u8]>) -> NamedTempFile {
 }
 
 /// The vocabulary of [`tiny_file`].
-pub use self::reciting::reciting_file;
-
 pub const VOCABULARY: usize = 300;
+/// Makes every token of [`chat_file`] the letter `x`. A byte's token is three past its value.
+pub const ONLY_X: &str = "-l 123+1000";
 
 pub fn tiny_file(architecture: &str) -> NamedTempFile {
     file_of(tiny_model(architecture, VOCABULARY))

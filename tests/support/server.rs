@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{ChildStderr, Command, Stdio};
 
 use serde_json::Value;
@@ -25,10 +26,14 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves the [tiny chat model](chat_file) on one thread of the CPU.
+    /// Serves the [tiny chat model](chat_file).
     pub fn tiny(flags: &str) -> Self {
-        let model = chat_file();
-        Self::start(&format!("--backend cpu -t 1 {flags} -m {}", model.path().display()))
+        Self::on(chat_file().path(), flags)
+    }
+
+    /// Serves a model on one thread of the CPU.
+    pub fn on(model: &Path, flags: &str) -> Self {
+        Self::start(&format!("--backend cpu -t 1 {flags} -m {}", model.display()))
     }
 
     pub fn start(flags: &str) -> Self {
