@@ -3,8 +3,8 @@
 //! A row whose largest value would not fit is scaled down, and its results are scaled up again. Other
 //! rows keep their bits. Finding that value takes a pass over the row, which two kinds of matmul are
 //! spared: those that read a norm or attention, whose results are bounded, and those whose results join
-//! a residual stream as they are, so that training has kept them small. A result that is normalized first,
-//! as in Gemma, is free to grow, and does.
+//! a residual stream as they are, so that training has kept them small. A result that is normalized first
+//! is free to grow, and does.
 
 use whipcrack_core::expr::Prim;
 use whipcrack_core::graph::{
