@@ -11,7 +11,7 @@ use crate::support::browser::Browser;
 use crate::support::process::wait_until;
 use crate::support::server::{CHAT, MESSAGES, RESPONSES, Server};
 use crate::support::{
-    Outcome, Run, always, assert_has, chat_file_of, devices_of, file_of, trial, whip,
+    ONLY_X, Outcome, Run, always, assert_has, chat_file_of, devices_of, file_of, trial, whip,
 };
 
 /// Two PNG files of 3 by 2 pixels, and one that claims 30,000 by 30,000.
@@ -194,7 +194,7 @@ fn streamed() -> Outcome {
 }
 
 fn on_the_page() -> Outcome {
-    let (browser, server) = (Browser::start()?, serve("gemma3", "-a tiny -n 3"));
+    let (browser, server) = (Browser::start()?, serve("gemma3", &format!("-a tiny -n 3 {ONLY_X}")));
     browser.command("url", json!({"url": format!("http://{}/", server.address)}));
     wait_until(|| browser.text("#device").contains("cpu"));
     let drop = |data: &str| {
@@ -213,6 +213,7 @@ fn on_the_page() -> Outcome {
     browser.click("#attached button");
     browser.enter("#message", "What is it?");
     browser.wait_for(".speed", "3 tokens");
+    browser.wait_for(".answer", "xxx");
     assert_eq!((browser.count("#attached img"), server.metric("encoded_images_total")), (0, 1));
     browser.command("refresh", json!({}));
     wait_until(|| browser.count(".user img") == 1);
