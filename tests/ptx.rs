@@ -8,6 +8,8 @@ use whipcrack_engine::conform::tiny_pipeline;
 use whipcrack_engine::diffusion::{Files, Pipeline};
 use whipcrack_engine::tensor::{self, Tensor, Weights};
 use whipcrack_engine::{BackendChoice, Blueprint, Error, Model, Options, Role};
+use whipcrack_runtime::devices;
+use whipcrack_runtime::probes::{self, Probe};
 
 use crate::support::{Outcome, Run, Skipped, benchmarks, file_of, tiny_file, trial, whip};
 
@@ -47,6 +49,7 @@ fn tiny_models(arch: &str) -> Outcome {
     kernels.extend(self::kernels(tiny_file("phi3").path(), arch, &of_few_bits));
     kernels.extend(self::kernels(tiny_file("bert").path(), arch, &["--prefill"]));
     kernels.extend(of_encoder_operators(arch).unwrap());
+    kernels.extend(of_the_self_test(arch));
     kernels.extend((arch == "sm_90").then(|| of_diffusion(arch)).into_iter().flatten());
     kernels.sort();
     kernels.dedup();
@@ -143,6 +146,13 @@ fn of_encoder_operators(arch: &str) -> Result<Vec<String>, Error> {
 
     let blueprint = Blueprint::new(&Model::define(&weights, &logits)?, &options(arch))?;
     Ok(each_kernel(&blueprint.emit(Role::Prompt, "ptx")?).collect())
+}
+
+/// Every first start on a card compiles these.
+fn of_the_self_test(arch: &str) -> Vec<String> {
+    let backend = devices::open(&options(arch)).unwrap();
+    let kernels = |probe: Probe| backend.emit(&probe.plan(&*backend).unwrap(), "ptx").unwrap();
+    probes::essential().into_iter().flat_map(|probe| kernels(probe).unwrap()).collect()
 }
 
 fn of_diffusion(arch: &str) -> Vec<String> {

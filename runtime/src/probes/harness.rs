@@ -9,10 +9,10 @@ use whipcrack_core::expr::{Prim, Type};
 use whipcrack_core::formats::{Format, PlanarRow};
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape, Value};
 use whipcrack_core::packing::UNIT;
-use whipcrack_core::plan::{Buffer, Home, Role};
+use whipcrack_core::plan::{Buffer, Home, Plan, Role};
 use whipcrack_core::tensor::{Bytes, Tensor};
 use whipcrack_models::random::{noise, random_tensor};
-use whipcrack_planner::Planner;
+use whipcrack_planner::{ExpertCache, Placement, Planner};
 
 use crate::Error;
 
@@ -63,6 +63,8 @@ struct Parts {
     /// The states that are compared, each with the words that the batch fills.
     outputs: Vec<(usize, usize)>,
     draws: u64,
+    /// With weights in host memory, the experts that the device caches.
+    cached_experts: Option<usize>,
 }
 
 impl Harness {
@@ -165,12 +167,33 @@ impl Harness {
         parts.outputs.push((index, len(Counts::all(self.batch.rows))));
     }
 
-    pub(super) fn run(&self, backend: &dyn Backend, disabled: &[String]) -> Result<Outputs, Error> {
-        let (Batch { role, rows, buffer_bytes }, mut parts) = (self.batch, self.parts.take());
+    /// Keeps the matrices in host memory, if the backend can read them there. The stacks among them
+    /// must be one router's, and the device gets a cache for so many of its experts.
+    pub fn offload(&self, cached_experts: usize) {
+        self.parts.borrow_mut().cached_experts = Some(cached_experts);
+    }
+
+    pub(super) fn plan(
+        &self,
+        backend: &dyn Backend,
+        disabled: &[String],
+    ) -> Result<Arc<Plan>, Error> {
         let mut capabilities = backend.capabilities().clone();
-        capabilities.buffer_bytes = buffer_bytes.unwrap_or(capabilities.buffer_bytes);
+        capabilities.buffer_bytes = self.batch.buffer_bytes.unwrap_or(capabilities.buffer_bytes);
         let planner = Planner::new(capabilities, disabled);
-        let mut plan = planner.plan(self.g.finish(None)?, role, self.capacity())?;
+        let plan = planner.plan(self.g.finish(None)?, self.batch.role, self.capacity())?;
+        let Some(slots) = self.parts.borrow().cached_experts.filter(|_| backend.can_pin()) else {
+            return Ok(plan);
+        };
+        let weights = plan.buffers.iter().filter_map(|buffer| Some(buffer.home.packed()?.0));
+        let name = |tensor: &Tensor| tensor.name.clone();
+        let stacks = weights.clone().filter(|it| it.shape.len() == 3).map(name).collect();
+        let (pinned, caches) = (weights.map(name).collect(), vec![ExpertCache { stacks, slots }]);
+        Ok(Placement { pinned, caches, ..Placement::default() }.apply(&plan)?)
+    }
+
+    pub(super) fn run(&self, backend: &dyn Backend, disabled: &[String]) -> Result<Outputs, Error> {
+        let (mut plan, mut parts) = (self.plan(backend, disabled)?, self.parts.take());
         // A state is as long as its longest buffer, so one that no step uses makes room for the
         // guard, and changes no kernel. The reference has no buffers, and checks its own bounds.
         for &(index, _) in parts.outputs.iter().filter(|_| backend.device().backend != "reference")
@@ -185,7 +208,7 @@ impl Harness {
         for (index, words) in parts.states.iter().enumerate() {
             executor.write(&index.to_string(), 0, words)?;
         }
-        executor.submit(0, Counts::all(rows))?;
+        executor.submit(0, Counts::all(self.batch.rows))?;
         executor.wait()?;
         let read = |&(index, len): &(usize, usize)| {
             let mut words = vec![0; parts.states[index].len()];

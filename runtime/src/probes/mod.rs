@@ -6,13 +6,18 @@ mod delta;
 mod distance;
 mod harness;
 
+use std::sync::Arc;
+
 pub use attention::Setup as AttentionSetup;
 pub use delta::Setup as DeltaSetup;
 pub use distance::{divergence, mean_divergence, relative_error};
 pub use harness::{Batch, Harness, Outputs};
 use whipcrack_backend_cpu::Reference;
 use whipcrack_core::backend::Backend;
-use whipcrack_core::formats::{F32, Format, MXFP4, Q4_K, Q5_0, Q6_K};
+use whipcrack_core::expr::Prim;
+use whipcrack_core::formats::{F16, F32, Format, MXFP4, Q4_K, Q5_0, Q6_K};
+use whipcrack_core::graph::{Dim, Element};
+use whipcrack_core::plan::Plan;
 
 use crate::{Error, Role};
 
@@ -48,9 +53,18 @@ impl Probe {
 
     /// Its outputs on a backend, with some passes left out.
     pub fn run(&self, backend: &dyn Backend, disabled: &[String]) -> Result<Outputs, Error> {
+        self.harness().run(backend, disabled)
+    }
+
+    /// What it would run there.
+    pub fn plan(&self, backend: &dyn Backend) -> Result<Arc<Plan>, Error> {
+        self.harness().plan(backend, &[])
+    }
+
+    fn harness(&self) -> Harness {
         let harness = Harness::new(self.batch);
         (self.build)(&harness);
-        harness.run(backend, disabled)
+        harness
     }
 
     pub(crate) fn passes(&self, backend: &dyn Backend) -> Result<bool, Error> {
@@ -75,8 +89,31 @@ pub fn essential() -> Vec<Probe> {
     });
     let delta = DeltaSetup::new(1, 3, 32);
     let sampling = Probe::new("sampling/selections", Batch::decode(3), 0.0, selections);
-    let others = [delta.decode(1), delta.scan(200), sampling];
-    matmuls.into_iter().flatten().chain(attention).chain(experts).chain(others).collect()
+    let patches = Probe::new("matmul/gathered patches", Batch::prompt(150), F16_ERROR, convolution);
+    let others = [delta.decode(1), delta.scan(200), sampling, patches];
+    let offloaded = [Batch::decode(3), Batch::prompt(150)]
+        .map(|batch| Probe::new("experts/in host memory", batch, 1.5 * INT8_ERROR, offloaded));
+    let resident = matmuls.into_iter().flatten().chain(attention).chain(experts).chain(others);
+    resident.chain(offloaded).collect()
+}
+
+/// A matmul whose input is the neighbours of each pixel.
+fn convolution(b: &Harness) {
+    let (pixels, taps, channels) = (b.batch.rows, 9, 64);
+    let image = harness::exact(&mut b.rng(), Element::F16, pixels * channels);
+    let image = b.cache(Element::F16, [pixels, 1, channels], &image);
+    let places = b.ids(|row| 7 * row).reshape_rows(&[1]) + b.g.iota(Dim::Fixed(taps));
+    let patches = image.gather(places.zip(Prim::Rem, pixels)).reshape_rows(&[taps * channels]);
+    b.output(patches.linear(b.weights(&F16, &[40, taps * channels])));
+}
+
+/// In decoding, some of the chosen experts miss the cache. A prompt's are all staged, beside the
+/// matmul before them.
+fn offloaded(b: &Harness) {
+    b.offload(8);
+    let ids = b.input(&[24]).top_k(2);
+    let hidden = b.input(&[256]).linear(b.weights(&Q4_K, &[256, 256]));
+    b.output(hidden.indexed_linear(b.weights(&Q4_K, &[24, 64, 256]), ids, 0..64));
 }
 
 /// What the sampler picks with.
