@@ -146,7 +146,7 @@ impl Splitter {
             }
             Stage::Header(held) => {
                 held.push(c);
-                let fields = held.strip_prefix(harmony::ROLE).unwrap_or_default();
+                let fields = held.strip_prefix(harmony::ROLE).unwrap_or(held);
                 let may_be = |field: &&str| fields.starts_with(field) || field.starts_with(fields);
                 if held.ends_with(harmony::BODY) {
                     let header = mem::take(held);

@@ -298,6 +298,8 @@ fn harmony_s_channels_are_thinking_text_and_calls() {
     for chat in [&plain, &with_tools()] {
         assert_eq!(heard(chat, &answer("a to=functions.b <")).unwrap(), "(hm)a to=functions.b <");
     }
+    let headless = "<|channel|>analysis<|message|>hm<|end|>\nIt is.";
+    assert_eq!(heard(&plain, headless).unwrap(), "(hm)It is.");
     let json = Chat { schema: Some(json!({"const": 1})), ..plain.clone() };
     assert_eq!(["1", "2"].map(|it| heard(&json, &answer(it))), [Some("(hm)1".into()), None]);
     let brief =
