@@ -1,6 +1,8 @@
 //! Cases for every weight format, and for what is fused into matmuls.
 
-use whipcrack_core::formats::{self, F16, F32, Format, IQ3_S, NVFP4, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use whipcrack_core::formats::{
+    self, BF16, F16, F32, Format, IQ3_S, NVFP4, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0,
+};
 use whipcrack_core::graph::{Dim, Pairing, Shape};
 use whipcrack_runtime::probes::{
     Batch, F16_ERROR, F32_ERROR, Harness, INT8_ERROR, feed_forward, narrow,
@@ -30,6 +32,12 @@ pub(super) fn cases() -> Vec<Case> {
             if on_every_path { case } else { case.lengthy() }
         }));
     }
+    // Enough columns for the largest tiles, and no whole number of any.
+    cases.push(Batch::prompt(150).case("fusion/glu of two float formats", F16_ERROR, |b| {
+        let x = b.input(&[96]);
+        let [gate, up] = [&BF16, &F32].map(|format| x.linear(b.weights(format, &[4300, 96])));
+        b.output(gate.silu() * up);
+    }));
     // Only prefill narrows activations to f16.
     cases.push(Batch::prompt(40).case(
         "matmul/activations past the range of f16",

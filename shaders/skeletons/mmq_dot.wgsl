@@ -1,12 +1,8 @@
 // Matmul on integer dot products (dp4a), for devices without cooperative matrices.
 //
-// A workgroup computes a tile of TILE_M by TILE_N, DEPTH units of the inner dimension at a time.
-// Weights are decoded to int8 in shared memory, beside the quantized activations. Threads form a
-// grid 16 wide, and each keeps the sums of every 16th column for THREAD_M rows. Units are always
-// summed in order.
+// It takes DEPTH units of the inner dimension at a time. Weights are decoded to int8 in shared
+// memory, beside the quantized activations.
 
-const THREAD_N: u32 = TILE_N / 16u;
-const THREAD_M: u32 = TILE_M / (THREADS / 16u);
 const_assert TILE_N * DEPTH == THREADS;
 
 var<workgroup> weight_tile: array<vec4<u32>, DEPTH * PIECES * TILE_N>;
@@ -28,23 +24,21 @@ fn store_tiles(segment: u32, words: Words, first_unit: u32) {
 }
 
 fn run(segment: u32, block: u32) {
-    let top: u32 = thread / 16u * THREAD_M;
-
-    var sums: array<array<f32, THREAD_N>, THREAD_M>;
     var words: Words = fetch_weight_row(segment, block, thread % TILE_N, min(thread / TILE_N, UNITS - 1u));
     for (var first: u32 = 0u; first <= UNITS - 1u; first += DEPTH) {
         store_tiles(segment, words, first);
         workgroupBarrier();
         words = fetch_weight_row(segment, block, thread % TILE_N, min(first + DEPTH + thread / TILE_N, UNITS - 1u));
-        for (var unit: u32 = 0u; unit < min(DEPTH, UNITS - first); unit++) {
+        let units: u32 = min(DEPTH, UNITS - first);
+        for (var unit: u32 = 0u; unit < select(units, opaque(units), FEW_REGISTERS); unit++) {
             var weights: array<Codes, THREAD_N>;
             for (var j: u32 = 0u; j < THREAD_N; j++) {
-                let at: u32 = unit * PIECES * TILE_N + j * 16u + thread % 16u;
+                let at: u32 = unit * PIECES * TILE_N + own_weight_row(j);
                 let factors: vec4<f32> = bitcast<vec4<f32>>(weight_tile[at + 2u * TILE_N]);
                 weights[j] = Codes(weight_tile[at], weight_tile[at + TILE_N], factors);
             }
             for (var i: u32 = 0u; i < THREAD_M; i++) {
-                let at: u32 = ((top + i) * DEPTH + unit) * PIECES;
+                let at: u32 = (own_row(i) * DEPTH + unit) * PIECES;
                 let x: array<vec4<u32>, PIECES> = array(input_tile[at], input_tile[at + 1u], input_tile[at + 2u]);
                 for (var j: u32 = 0u; j < THREAD_N; j++) {
                     sums[i][j] = dot_unit(2u * segment + u32(is_second(segment, j * 16u)), weights[j], x, sums[i][j]);
@@ -53,16 +47,5 @@ fn run(segment: u32, block: u32) {
         }
         workgroupBarrier();
     }
-
-    let columns: u32 = tile_columns(segment);
-    for (var i: u32 = 0u; i < THREAD_M; i++) {
-        for (var j: u32 = 0u; j < THREAD_N; j++) {
-            let row: u32 = result_row(top + i);
-            let col: u32 = block * columns + j * 16u + thread % 16u;
-            if j * 16u < columns && has_row(top + i) && col < segment_width(segment) {
-                let acc: EpilogueAcc = array(vec4(sums[i][j]), vec4(sums[i][(j + THREAD_N / 2u) % THREAD_N]));
-                epilogue_stores(segment, row, col, acc, epilogue_inputs(segment, row, col));
-            }
-        }
-    }
+    finish_sums(segment, block);
 }

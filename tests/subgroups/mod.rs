@@ -22,7 +22,7 @@ pub fn trials() -> Vec<Trial> {
         trial("subgroups::rdna3_int8", || covers("rdna3", &["half-products"], 64, &[ON_INT8])),
         trial("subgroups::alchemist", || covers("alchemist", &[], 8, &[DECODE, PREFILL])),
         trial("subgroups::battlemage", || {
-            covers("battlemage", &[], 16, &[DECODE, ON_F16, &PREFILL[1..]])
+            covers("battlemage", &[], 16, &[DECODE, ON_F16, &PREFILL[2..]])
         }),
         trial(
             "subgroups::an_assumption_of_32_lanes_is_caught",
@@ -44,6 +44,7 @@ const DECODE: Skeletons = &[
 ];
 const PREFILL: Skeletons = &[
     ("mmq-dot", "format/Q4_K matmul"),
+    ("mmq-f32", "format/F16 matmul, prompt"),
     ("attention", "attention/14 heads on 2 of 64 at depth 0, prompt"),
     ("delta-serial", "delta/scan of 1 heads on 1 of 128, forgetting 100"),
 ];

@@ -18,9 +18,12 @@ use crate::{Binding, Launch, Matrices, MatrixTypes, Shape, hooks, weights};
 const WEIGHT_READ_COST: usize = 4;
 /// The bytes of the vectors in which kernels load activations.
 const VECTOR_BYTES: usize = 16;
-/// The rows of weights in a tile of `mmq_dot`, and the least and most rows of activations.
-const DOT_TILE_N: usize = 64;
-const DOT_TILE_M: (usize, usize) = (16, 64);
+/// Without matrices: the rows of weights in a tile, and the fewest rows of activations.
+const TILE_N: usize = 64;
+const MIN_TILE_M: usize = 16;
+/// The most rows of activations in a tile of `mmq_dot`, and in one of `mmq_f32`.
+const DOT_TILE_M: usize = 64;
+const F32_TILE_M: usize = 128;
 
 impl Job<'_> {
     pub(super) fn matmul(&self, matmul: &Matmul) -> Vec<Launch> {
@@ -31,7 +34,8 @@ impl Job<'_> {
                 self.mmq_int8(matmul, matrices, shape)
             }
             (Role::Prompt, Element::Q8, _) => self.mmq_dot(matmul),
-            _ => vec![self.mmvq(matmul)],
+            (Role::Prompt, ..) => self.mmq_f32(matmul),
+            (Role::Decode, ..) => vec![self.mmvq(matmul)],
         };
         let is_few = self.lowering.rows_per_matrix(matmul) <= MAX_MATVEC_ROWS;
         let products =
@@ -158,24 +162,50 @@ impl Job<'_> {
     }
 
     fn mmq_dot(&self, matmul: &Matmul) -> Vec<Launch> {
-        let tile_m = self
-            .lowering
-            .rows_per_matrix(matmul)
-            .next_power_of_two()
-            .clamp(DOT_TILE_M.0, DOT_TILE_M.1);
+        self.on_threads(matmul, DOT_TILE_M, "mmq-dot", |source, segments| {
+            // Each thread brings in one unit of weights.
+            source.constants(&[("DEPTH", THREADS / TILE_N)]);
+            source.bind("input", Binding::Buffer(matmul.input), "vec4<u32>");
+            weights::as_int8(source, &segments.matrices);
+            source.include(skeleton!("mmq_codes"));
+            source.include(skeleton!("mmq_dot"));
+        })
+    }
+
+    /// Float weights are often narrow, as a router's are, so the tile shrinks to keep the device busy.
+    fn mmq_f32(&self, matmul: &Matmul) -> Vec<Launch> {
+        let columns = weight_rows(matmul).div_ceil(TILE_N);
+        let is_idle = |m| self.lowering.row_tiles(matmul, m) * columns < self.target.processors;
+        let mut tile_m = F32_TILE_M;
+        while tile_m > MIN_TILE_M && is_idle(tile_m) {
+            tile_m /= 2;
+        }
+        self.on_threads(matmul, tile_m, "mmq-f32", |source, segments| {
+            source.bind("input", Binding::Buffer(matmul.input), "vec4<f32>");
+            weights::as_f32(source, &segments.matrices);
+            source.include(skeleton!("mmq_f32"));
+        })
+    }
+
+    /// What the matmuls without cooperative matrices share. `main_loop` adds the rest.
+    fn on_threads(
+        &self,
+        matmul: &Matmul,
+        max_tile_m: usize,
+        name: &'static str,
+        main_loop: impl FnOnce(&mut Source, &Segments),
+    ) -> Vec<Launch> {
+        let rows = self.lowering.rows_per_matrix(matmul);
+        let tile_m = rows.next_power_of_two().clamp(MIN_TILE_M, max_tile_m);
         let mut source = self.source_with(THREADS, self.target.subgroups.tiles);
         let segments = self.segments(matmul, &mut source);
-        // Each thread brings in one unit of weights.
-        let depth = THREADS / DOT_TILE_N;
-        source.constants(&[("TILE_M", tile_m), ("TILE_N", DOT_TILE_N), ("DEPTH", depth)]);
-        source.bind("input", Binding::Buffer(matmul.input), "vec4<u32>");
-        weights::as_int8(&mut source, &segments.matrices);
+        source.constants(&[("TILE_M", tile_m), ("TILE_N", TILE_N)]);
+        main_loop(&mut source, &segments);
         hooks::segment_widths(&mut source, &segments.widths);
         hooks::epilogues(&mut source, &segments.epilogues, 1);
         source.include(skeleton!("mmq_weight_rows"));
-        source.include(skeleton!("mmq_codes"));
-        source.include(skeleton!("mmq_dot"));
-        self.launch_tiles(source, "mmq-dot", matmul, tile_m, DOT_TILE_N)
+        source.include(skeleton!("mmq_threads"));
+        self.launch_tiles(source, name, matmul, tile_m, TILE_N)
     }
 
     /// A segment's operands share a tile's `tile_n` rows of weights.
