@@ -4,9 +4,11 @@ use whipcrack_core::Error;
 use whipcrack_core::formats::{self, Q4_0, Q4_K, Q6_K};
 use whipcrack_core::graph::{Builder, Counts, Dim, Element, Shape};
 use whipcrack_core::plan::{Memory, Role, TRAFFIC};
+use whipcrack_core::tensor::Tensor;
 use whipcrack_models::random::random_tensor;
 use whipcrack_planner::{ExpertCache, Placement, Planner};
 use whipcrack_runtime::devices::differing_sums;
+use whipcrack_runtime::probes::{Batch, Probe};
 use whipcrack_runtime::{Blueprint, Options, Sampling, Session, Traffic};
 
 use super::bits::differences;
@@ -24,9 +26,11 @@ pub(super) fn cases() -> Vec<Case> {
     };
     let sums = formats::ALL.iter().filter(|format| format.quantized().is_some()).map(|&format| {
         let check = move |it: &Subject| Ok(differing(differing_sums(&*it.backend, format)?));
-        let is_common = [&Q4_K, &Q6_K].contains(&format);
-        Case::new(format!("bits/the CPU's share of a matvec, {}", format.name), check)
-            .only(if is_common { |it| it.backend.can_pin() && it.thorough } else { is_card })
+        let needs: fn(&Subject) -> bool = match [&Q4_K, &Q6_K].contains(&format) {
+            true => |it| it.backend.can_pin() && it.thorough && may_fuse(it),
+            false => |it| is_card(it) && may_fuse(it),
+        };
+        Case::new(format!("bits/the CPU's share of a matvec, {}", format.name), check).only(needs)
     });
     use Limit::{CachedFifths, DeviceLayers};
     let others = [
@@ -44,6 +48,22 @@ pub(super) fn cases() -> Vec<Case> {
 
 pub(super) fn is_card(subject: &Subject) -> bool {
     subject.backend.can_pin() && subject.is_gpu()
+}
+
+/// Vulkan lets a driver round an FMA's product, and one that does is given no share of the CPU.
+///
+/// Here each product is one value or its negative, whose last bit only a true FMA keeps. Without that
+/// bit, every sum is exactly zero in any order.
+fn may_fuse(subject: &Subject) -> bool {
+    const FACTOR: f32 = 1.0 + 1.0 / 4096.0;
+    const SHAPE: [usize; 2] = [64, 32];
+    let probe = Probe::new("fused", Batch::decode(1), 0.0, |b| {
+        let (mut rng, mut weights) = (b.rng(), [FACTOR, -FACTOR].repeat(SHAPE[0] * SHAPE[1] / 2));
+        weights.chunks_mut(SHAPE[1]).for_each(|row| rng.shuffle(row));
+        let weights = b.g.constant(&Tensor::from_f32("signs", &SHAPE, &weights));
+        b.output(b.filled(&SHAPE[1..], |_| FACTOR).linear(weights));
+    });
+    !probe.run(&*subject.backend, &[]).is_ok_and(|sums| sums[0].iter().all(|&sum| sum == 0.0))
 }
 
 #[derive(Clone, Copy)]
