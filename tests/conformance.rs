@@ -151,11 +151,15 @@ const GREETING: &str = "Enables: VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VA
 struct Layer(NamedTempFile);
 
 impl Layer {
-    /// Old layers know only the second way to ask for synchronization checks; new ones warn of it.
+    /// It must check synchronization, and keep no cache of shaders. Old layers know only the second
+    /// way to ask for that; new ones warn of it.
     fn find() -> Option<Self> {
         let requests = [
-            "validate_sync = true",
-            "enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+            ["validate_sync = true", "check_shaders_caching = false"],
+            [
+                "enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+                "disables = VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT",
+            ],
         ];
         requests.into_iter().map(Self::new).find(|layer| {
             let mut command = whip("devices");
@@ -164,11 +168,11 @@ impl Layer {
         })
     }
 
-    fn new(request: &str) -> Self {
+    fn new([synchronization, no_cache]: [&str; 2]) -> Self {
         let settings = [
-            request,
+            synchronization,
+            no_cache,
             "syncval_shader_accesses_heuristic = true",
-            "check_shaders_caching = false",
             "debug_action = VK_DBG_LAYER_ACTION_LOG_MSG",
             "report_flags = error,warn,perf,info",
         ];

@@ -182,14 +182,14 @@ fn a_large_model_places_itself() -> Outcome {
     devices_of("vulkan")?;
     let model = benchmarks::MODELS[2].file();
     let inspect = |flags: &str| {
-        let words = format!("inspect --backend vulkan -c 4096 --memory-limit 2048 {flags} -m");
+        let words = format!("inspect --backend vulkan -c 4096 --memory-limit 1920 {flags} -m");
         whip(&words).arg(model.path()).finish()
     };
     let placed = inspect("").stdout;
-    for part in ["it needs 1.7", "larger than the 2048 MiB", "other matrices"] {
+    for part in ["it needs 1.6", "larger than the 1920 MiB", "other matrices"] {
         assert_has(&placed, part);
     }
-    assert_has(&inspect("--fit off").stdout, "under --memory-limit has 2048 MiB");
+    assert_has(&inspect("--fit off").stdout, "under --memory-limit has 1920 MiB");
     Ok(())
 }
 
