@@ -1,13 +1,14 @@
 // Decode attention (flash-decoding): one row's keys in splits of SPLIT positions, on tensor cores.
 //
-// A block serves QUERIES query heads, at most 8, and takes every SPLIT_STRIDE-th split. Its warps
-// take 16 keys at a time, straight from the cache into registers: a sum does not care in which
-// order it takes the dimensions, so each lane reads 16 neighbouring bytes. The warps' parts are
-// merged in shared memory. If there are several splits they go to the workspace, and the last block
-// to finish merges them, in an order that depends on their number alone.
+// A block serves QUERIES query heads, at most 8, and takes every STRAND_STRIDE-th strand, which is
+// every STRANDS-th split. Its warps take 16 keys at a time, straight from the cache into registers:
+// a sum does not care in which order it takes the dimensions, so each lane reads 16 neighbouring
+// bytes. At a strand's end, the warps' parts are merged in shared memory. If there are several
+// strands they go to the workspace, and the last block to finish merges them, in an order that
+// depends on their number alone.
 #include "heads.cuh"
 
-CONSTANT QUERIES, SPLIT, SPLITS, SPLIT_STRIDE;
+CONSTANT QUERIES, SPLIT, STRANDS, STRAND_STRIDE;
 
 // A block's warps, and the keys that each takes at a time.
 constexpr u32 WARPS = 8, STEP = 16;
@@ -143,15 +144,23 @@ struct Warp {
     }
 };
 
-INLINE Part merge_splits(void *records, u32 splits) {
-    Part parts[8 * MAX_SLICE / 8 / WARP] = {};
+// A warp takes every WARPS-th record, several at a time to have their loads in flight together.
+INLINE Part merge_strands(void *records, u32 strands) {
+    constexpr u32 MAX_EACH = 8 * MAX_SLICE / 8 / WARP, IN_FLIGHT = 4;
     const u32 each = ceil_div(items(), WARP);
+    const u32 together = min(IN_FLIGHT / each, ceil_div(STRANDS, WARPS));
+    Part parts[MAX_EACH] = {};
     ROLLED
-    for (u32 split = warp(); split < splits; split += WARPS) {
+    for (u32 first = warp(); first < strands; first += together * WARPS) {
+        Part next[IN_FLIGHT];
         UNROLL
-        for (u32 i = 0; i < each; i++) {
-            parts[i].add(
-                Record::in(records, split).load(min(i * WARP + lane(), items() - 1), true));
+        for (u32 i = 0; i < together * each; i++) {
+            next[i] = Record::in(records, min(first + i / each * WARPS, strands - 1))
+                          .load(min(i % each * WARP + lane(), items() - 1), true);
+        }
+        UNROLL
+        for (u32 i = 0; i < together * each; i++) {
+            if (first + i / each * WARPS < strands) parts[i % each].add(next[i]);
         }
     }
     UNROLL
@@ -171,7 +180,7 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
     const u32 slice = block_z() % (HEAD / SLICE) * SLICE;
     const u32 last = position(frame, row), begin = first_seen(frame, row, last);
     const u32 kv_head = first_head / GROUP;
-    const u32 origin = begin / SPLIT * SPLIT, splits = (last - origin) / SPLIT + 1;
+    const u32 origin = begin / SPLIT * SPLIT, strands = min((last - origin) / SPLIT + 1, STRANDS);
     const Cache keys = key_cache(all_keys), values = value_cache(all_values);
     pages += sequence(frame, row) * TABLE;
     auto page_of = [&](u32 first) LAMBDA { return pages[min(max(first, begin), last) / PAGE]; };
@@ -192,7 +201,7 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
         if (ARCH >= 90 && is_seen(start)) prefetch_cells(keys), prefetch_cells(values);
         await_inputs();
     }
-    if (block_x() >= splits) return;
+    if (block_x() >= strands) return;
 
     // Every warp wants the same queries, in the same lanes.
     Uint4 *queries = (Uint4 *)Record::in(shared_memory, WARPS).start;
@@ -213,31 +222,32 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
     __syncthreads();
 
     const u32 task = row * (width() / SLICE / QUERIES) + block_z();
-    void *records = Record::in(workspace, u64(task) * SPLITS).start;
+    void *records = Record::in(workspace, u64(task) * STRANDS).start;
     const float own_sink = sink(frame, first_head + min(thread(), items() - 1) / (SLICE / 8));
     Part part;
     ROLLED
-    for (u32 split = block_x(); split < splits; split += SPLIT_STRIDE) {
+    for (u32 strand = block_x(); strand < strands; strand += STRAND_STRIDE) {
+        u32 first = origin + strand * SPLIT + warp() * STEP;
+        if (strand != block_x()) page = page_of(first);
         Warp own{};
         ROLLED
-        for (u32 offset = 0; offset < SPLIT; offset += WARPS * STEP) {
-            const u32 first = origin + split * SPLIT + offset + warp() * STEP;
-            const u32 next_page =
-                page_of(first + WARPS * STEP +
-                        (offset + WARPS * STEP < SPLIT ? 0 : (SPLIT_STRIDE - 1) * SPLIT));
+        while (first <= last) {
+            const bool ends_split = (first + WARPS * STEP) / SPLIT != first / SPLIT;
+            const u32 next = first + WARPS * STEP + (ends_split ? (STRANDS - 1) * SPLIT : 0);
+            const u32 next_page = page_of(next);
             if (is_seen(first)) {
                 own.attend(queries, keys, values, page, kv_head, slice, first, begin, last);
             }
-            page = next_page;
+            first = next, page = next_page;
         }
-        if (split != block_x()) __syncthreads();
+        if (strand != block_x()) __syncthreads();
         own.store(Record::in(shared_memory, warp()));
         part = merge_warps();
-        if (splits > 1 && thread() < items()) Record::in(records, split).store(thread(), part);
+        if (strands > 1 && thread() < items()) Record::in(records, strand).store(thread(), part);
     }
-    if (splits > 1) {
-        if (!arrives_last(counters + task, min(splits, SPLIT_STRIDE))) return;
-        part = merge_splits(records, splits);
+    if (strands > 1) {
+        if (!arrives_last(counters + task, min(strands, STRAND_STRIDE))) return;
+        part = merge_strands(records, strands);
     }
 
     if (warp() * WARP >= items()) return;

@@ -28,5 +28,11 @@ pub(super) fn cases() -> Vec<Case> {
         Setup { types: [Q8_0, Q4_0], ..setup(5, 1, 576, 70, 1.0) },
     ];
     let batches = [Batch::decode(1), Batch::decode(3), Batch::prompt(37)];
-    setups.into_iter().flat_map(|setup| batches.map(|batch| setup.probe(batch).into())).collect()
+    // With many KV heads a row has few strands, each of which then takes several splits.
+    let deep = [
+        (setup(40, 20, 32, 7000, 4.0), Batch::decode(1)),
+        (Setup { window: Some(4500), ..setup(32, 32, 32, 4700, 2.0) }, Batch::decode(3)),
+    ];
+    let probes = setups.into_iter().flat_map(|setup| batches.map(|batch| (setup, batch)));
+    probes.chain(deep).map(|(setup, batch)| setup.probe(batch).into()).collect()
 }

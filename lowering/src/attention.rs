@@ -1,4 +1,7 @@
 //! The geometry of attention: its heads, and for a decode step its splits (flash-decoding).
+//!
+//! A row's splits are dealt in turn to its *strands*. One workgroup sums a strand's splits in order, and
+//! the last to finish merges the strands. That merge leaves the device idle, so strands are few.
 
 use whipcrack_core::graph::{Element, HEAD_STEP, PAGE};
 use whipcrack_core::packing::UNIT;
@@ -10,6 +13,9 @@ use crate::{Grid, Lowering, SumOrder, Workspace, largest_divisor};
 pub const MAX_SLICE: usize = 128;
 /// The most query heads that share a workgroup's keys and values.
 const MAX_QUERIES: usize = 8;
+/// The fewest and the most strands of a deep row, for each slice of each set of queries.
+const MIN_STRANDS: usize = 8;
+const MAX_STRANDS: usize = 64;
 /// The workgroups to launch for each processor, by schedule number.
 const WORKGROUPS_PER_PROCESSOR: [usize; 4] = [4, 2, 8, 1];
 
@@ -88,6 +94,9 @@ pub struct SplitKernel {
     /// The positions in a split. Splits lie on multiples of it, so that a row's result does not
     /// depend on how many workgroups share them.
     pub positions: usize,
+    /// The strands to aim at, for all of a row's heads together. They fix the order of its sums, and so
+    /// must depend on neither the processors nor the batch. With none, each split is a strand.
+    pub row_strands: Option<usize>,
     /// The order in which it sums a split's weighted values, a term for each position. A kernel
     /// whose partial sums keep their own running maximum rescales them as it adds.
     pub order: SumOrder,
@@ -116,16 +125,16 @@ pub struct SplitAttention {
     pub queries: usize,
     /// The positions in a split.
     pub positions: usize,
-    /// The most splits that a row can have.
-    pub splits: usize,
+    /// The most strands that a row can have.
+    pub strands: usize,
     /// The most splits of a row whose `queries` each get workgroups of their own.
     pub spread_splits: usize,
-    /// A split's partial result: for each query a slice of sums, then its maximum and total weight.
+    /// A strand's partial result: for each query a slice of sums, then its maximum and total weight.
     pub record_bytes: usize,
-    /// The workgroups along its first axis take the splits in turn; its third counts the slices of
+    /// The workgroups along its first axis take the strands in turn; its third counts the slices of
     /// the sets of queries.
     pub grid: Grid,
-    /// For a record of every split.
+    /// For a record of every strand.
     pub workspace: Workspace,
 }
 
@@ -136,8 +145,8 @@ impl SplitAttention {
             ("QUERIES", self.queries),
             ("SLICE", self.slice),
             ("SPLIT", self.positions),
-            ("SPLITS", self.splits),
-            ("SPLIT_STRIDE", self.grid.x),
+            ("STRANDS", self.strands),
+            ("STRAND_STRIDE", self.grid.x),
         ]
     }
 }
@@ -167,6 +176,9 @@ impl Lowering<'_> {
         let all = (heads.pages * PAGE).div_ceil(positions);
         // A window need not start where a split does.
         let splits = heads.window.map_or(all, |len| all.min((len - 1).div_ceil(positions) + 1));
+        let sets = heads.kv_heads * heads.group.div_ceil(MAX_QUERIES) * (heads.size / slice);
+        let most = kernel.row_strands.map(|all| (all / sets).clamp(MIN_STRANDS, MAX_STRANDS));
+        let strands = splits.min(most.unwrap_or(splits));
 
         let slices = heads.width() / slice;
         // The most splits for which each query can have a processor of its own.
@@ -177,20 +189,21 @@ impl Lowering<'_> {
 
         // One launch serves every depth, so its size follows the device and not the context.
         let workgroups = self.step.choose(&WORKGROUPS_PER_PROCESSOR) * self.device.processors;
-        let spread_splits = if queries > 1 { shallow } else { 0 };
-        let per_task = (workgroups / tasks / rows).clamp(1, splits).max(spread_splits * queries);
+        let spread_splits = if queries > 1 { shallow.min(strands) } else { 0 };
+        let turns = strands.div_ceil((workgroups / tasks / rows).max(1));
+        let per_task = strands.div_ceil(turns).max(spread_splits * queries);
         // The maximum and the weight are padded to a vector of four.
         let record_bytes = queries * (slice + 4) * size_of::<f32>();
         SplitAttention {
             slice,
             queries,
             positions,
-            splits,
+            strands,
             spread_splits,
             record_bytes,
             grid: Grid { z: tasks, ..Grid::by_rows(per_task, 1) },
             workspace: Workspace {
-                bytes_per_row: tasks * splits * record_bytes,
+                bytes_per_row: tasks * strands * record_bytes,
                 counters_per_row: tasks,
             },
         }

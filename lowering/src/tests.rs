@@ -165,6 +165,7 @@ fn splits_cover_the_window_and_queries_share_them_unless_processors_are_spare() 
     };
     let kernel = SplitKernel {
         positions: 128,
+        row_strands: Some(256),
         order: SumOrder::serial(8, 16),
         threads_per_partial: 32,
         max_queries: 8,
@@ -172,12 +173,15 @@ fn splits_cover_the_window_and_queries_share_them_unless_processors_are_spare() 
     };
     let shape = |rows, heads: Heads| {
         let split = lower(VULKAN, rows, |step| step.split_attention(&heads, &kernel));
-        (split.splits, split.queries, split.grid.groups(rows))
+        (split.strands, split.queries, split.grid.groups(rows))
     };
     assert_eq!(shape(1, heads), (5, 1, [5, 1, 16]));
     // There are processors for four splits of each query, so shallow rows are spread.
     assert_eq!(shape(2, heads), (5, 4, [16, 2, 4]));
     assert_eq!(shape(8, Heads { window: None, ..heads }), (32, 4, [16, 8, 4]));
+    // However long the context, a row has no more strands, and workgroups take equally many.
+    let long = Heads { window: None, pages: 1 << 12, ..heads };
+    assert_eq!([1, 3].map(|rows| shape(rows, long)), [(64, 4, [64, 1, 4]), (64, 4, [32, 3, 4])]);
     assert_eq!([80, 160, 512].map(|size| Heads { size, ..heads }.slice()), [80, 32, 128]);
 }
 

@@ -1,11 +1,11 @@
 // Decode attention (flash-decoding): one row's keys in splits of SPLIT positions.
 //
 // A workgroup serves QUERIES query heads of one KV head, sums one SLICE of their dimensions, and
-// takes every SPLIT_STRIDE-th split. It asks for all of a split's keys and values at once. A few
-// lanes score each run of four keys, a few for each query turn the scores into weights, and then
-// each thread sums four dimensions over a run of VALUE_RUN values, which VALUE_LANES threads share.
-// A lone split goes straight to the epilogue. Several go to the workspace, and the last workgroup
-// to finish merges them, in order.
+// takes every STRAND_STRIDE-th strand, which is every STRANDS-th split. A few lanes score each run of
+// four keys, a few for each query turn the scores into weights, and then each thread sums four
+// dimensions over a run of VALUE_RUN values, which VALUE_LANES threads share. Once a split's keys or
+// values are used, their registers wait for the next one's. A lone strand goes straight to the
+// epilogue. Several go to the workspace, and the last workgroup to finish merges them, in order.
 //
 // A row of at most SPREAD_SPLITS splits would leave most of the grid idle. It is *spread*: each query
 // gets workgroups of its own. A function's `served` queries are then one and not QUERIES, and each
@@ -13,6 +13,7 @@
 
 const KEY_LANES: u32 = THREADS * 4u / SPLIT;
 const KEY_LOADS: u32 = (HEAD / 8u + KEY_LANES - 1u) / KEY_LANES;
+const QUERY_LOADS: u32 = (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS;
 const SOFTMAX_LANES: u32 = min(SPLIT / 4u, SUBGROUP);
 // An item is four dimensions of one query's sums. A record is all items, then each query's softmax.
 const ITEMS: u32 = QUERIES * SLICE / 4u;
@@ -25,6 +26,12 @@ var<workgroup> weights: array<vec4<f32>, QUERIES * SPLIT / 4u>;
 // For each query, its highest score and the sum of its weights.
 var<workgroup> softmaxes: array<vec2<f32>, QUERIES>;
 var<workgroup> arrived: u32;
+
+// What a thread loads: queries, eight elements of four keys, all such, and its run of values.
+alias Queries = array<vec4<f32>, QUERY_LOADS>;
+alias Keys = array<vec4<u32>, 4>;
+alias AllKeys = array<Keys, KEY_LOADS>;
+alias Values = array<vec2<u32>, VALUE_RUN>;
 
 struct Part {
     sums: vec4<f32>,
@@ -60,7 +67,8 @@ fn kernel() {
     table = sequence(row) * TABLE;
     let splits: u32 = seen.y / SPLIT - seen.x / SPLIT + 1u;
     let is_spread: bool = SPREAD_SPLITS > 0u && splits <= SPREAD_SPLITS;
-    let workgroups: u32 = select(min(splits, SPLIT_STRIDE), splits * QUERIES, is_spread);
+    let strands: u32 = min(splits, STRANDS);
+    let workgroups: u32 = select(min(strands, STRAND_STRIDE), strands * QUERIES, is_spread);
     if group_id.x >= workgroups { return; }
 
     let task: u32 = row * (WIDTH / SLICE / QUERIES) + group_id.z;
@@ -68,11 +76,11 @@ fn kernel() {
     first_query = select(0u, group_id.x % QUERIES, is_spread);
     var part: Part;
     if is_spread {
-        part = take_split(task, group_id.x / QUERIES, splits, 1u);
+        part = take_strand(task, group_id.x / QUERIES, strands, true);
     } else {
-        for (var split: u32 = group_id.x; split < splits; split += SPLIT_STRIDE) { part = take_split(task, split, splits, QUERIES); }
+        for (var strand: u32 = group_id.x; strand < strands; strand += STRAND_STRIDE) { part = take_strand(task, strand, strands, false); }
     }
-    if splits > 1u {
+    if strands > 1u {
         storageBarrier();
         if thread == 0u { arrived = atomicAdd(&counters[task], 1u) + 1u; }
         storageBarrier();
@@ -80,20 +88,20 @@ fn kernel() {
         served = QUERIES;
         first_query = 0u;
         if thread == 0u { atomicStore(&counters[task], 0u); }
-        part = merge(task * SPLITS, splits);
+        part = merge(task * STRANDS, strands);
     }
     let own_sink: f32 = sink(first_head() + own_item(served) / (SLICE / 4u));
     finish_items(part.sums / with_sink(part.softmax.y, part.softmax.x, own_sink), served * SLICE / 4u);
 }
 
-fn take_split(task: u32, split: u32, splits: u32, served: u32) -> Part {
-    let part: Part = attend((seen.x / SPLIT + split) * SPLIT, served);
-    let record: u32 = (task * SPLITS + split) * RECORD;
-    if splits > 1u && thread < served * SLICE / 4u {
+fn take_strand(task: u32, strand: u32, strands: u32, is_spread: bool) -> Part {
+    let served: u32 = select(QUERIES, 1u, is_spread);
+    let part: Part = attend((seen.x / SPLIT + strand) * SPLIT, served, is_spread);
+    let record: u32 = (task * STRANDS + strand) * RECORD;
+    if strands > 1u && thread < served * SLICE / 4u {
         workspace[record + first_query * SLICE / 4u + thread] = part.sums;
         if thread % (SLICE / 4u) == 0u { workspace[record + ITEMS + first_query + thread / (SLICE / 4u)] = part.softmax.xyxy; }
     }
-    workgroupBarrier();
     return part;
 }
 
@@ -105,42 +113,72 @@ fn cell_of(page: u32, position: u32) -> u32 {
     return cell_at(page, clamp(position, seen.x, seen.y));
 }
 
-fn attend(first: u32, served: u32) -> Part {
-    const QUERY_LOADS: u32 = (QUERIES * HEAD / 4u + THREADS - 1u) / THREADS;
-    var own_queries: array<vec4<f32>, QUERY_LOADS>;
-    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
-        own_queries[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, served * HEAD / 4u - 1u)];
-    }
-    let first_key: u32 = first + thread / KEY_LANES * 4u;
-    let first_value: u32 = first + thread / VALUE_LANES * VALUE_RUN;
-    let own_pages: vec2<u32> = vec2(page_of(first_key), page_of(first_value));
-
-    var own_keys: array<Keys, KEY_LOADS>;
-    for (var i: u32 = 0u; i < KEY_LOADS; i++) { own_keys[i] = fetch_keys(own_pages.x, first_key, i); }
-    var own_values: Values;
-    if !FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
-
-    // A head's even vectors lie before its odd ones, so that a key's lanes read side by side.
-    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
-        let item: u32 = i * THREADS + thread;
-        if item < served * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own_queries[i] * SCALE; }
-    }
-    workgroupBarrier();
-    score(own_keys, own_pages.x, first_key, served);
-    workgroupBarrier();
-    if FEW_REGISTERS { own_values = fetch_values(own_pages.y, first_value); }
-    softmax(thread / SOFTMAX_LANES, first, served);
-    workgroupBarrier();
-    sum_values(own_values, served);
-    workgroupBarrier();
-
-    var sums: vec4<f32>;
-    for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + own_item(served)]; }
-    return Part(sums, softmaxes[own_item(served) / (SLICE / 4u)]);
+// Where this thread's keys and values lie in a split.
+fn own_offsets() -> vec2<u32> {
+    return vec2(thread / KEY_LANES * 4u, thread / VALUE_LANES * VALUE_RUN);
 }
 
-alias Keys = array<vec4<u32>, 4>;
-alias Values = array<vec2<u32>, VALUE_RUN>;
+fn pages_of(positions: vec2<u32>) -> vec2<u32> {
+    return vec2(page_of(positions.x), page_of(positions.y));
+}
+
+// Sums a strand. With few registers it has one split, whose values are loaded late.
+fn attend(start: u32, served: u32, is_spread: bool) -> Part {
+    let own_queries: Queries = fetch_queries(served);
+    var own_pages: vec2<u32> = pages_of(start + own_offsets());
+    var own_keys: AllKeys = fetch_all_keys(own_pages.x, start + own_offsets().x);
+    var own_values: Values;
+    if !FEW_REGISTERS { own_values = fetch_values(own_pages.y, start + own_offsets().y); }
+    var all: Part = Part(vec4(0.0), vec2(UNSEEN, 0.0));
+    for (var first: u32 = start; ; first += STRANDS * SPLIT) {
+        let own: vec2<u32> = first + own_offsets();
+        let next: vec2<u32> = own + STRANDS * SPLIT;
+        let is_last: bool = FEW_REGISTERS || is_spread || first + STRANDS * SPLIT > seen.y;
+        let next_pages: vec2<u32> = pages_of(next);
+        store_queries(own_queries, served);
+        workgroupBarrier();
+        score(own_keys, own_pages.x, own.x, served);
+        if !is_last { own_keys = fetch_all_keys(next_pages.x, next.x); }
+        workgroupBarrier();
+        if FEW_REGISTERS { own_values = fetch_values(own_pages.y, own.y); }
+        softmax(thread / SOFTMAX_LANES, first, served);
+        workgroupBarrier();
+        sum_values(own_values, served);
+        if !is_last { own_values = fetch_values(next_pages.y, next.y); }
+        workgroupBarrier();
+        if thread < served * SLICE / 4u { all = with_split(all); }
+        workgroupBarrier();
+        if is_last { break; }
+        own_pages = next_pages;
+    }
+    return all;
+}
+
+// Adds this thread's item of the split that is in shared memory.
+fn with_split(all: Part) -> Part {
+    var sums: vec4<f32>;
+    for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + thread]; }
+    let softmax: vec2<f32> = softmaxes[thread / (SLICE / 4u)];
+    let top: f32 = max(all.softmax.x, softmax.x);
+    let factors: vec2<f32> = exp2(vec2(all.softmax.x, softmax.x) - top);
+    return Part(fma(sums, factors.yyyy, all.sums * factors.x), vec2(top, fma(softmax.y, factors.y, all.softmax.y * factors.x)));
+}
+
+fn fetch_queries(served: u32) -> Queries {
+    var own: Queries;
+    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
+        own[i] = queries[(group_id.y * WIDTH + first_head() * HEAD) / 4u + min(i * THREADS + thread, served * HEAD / 4u - 1u)];
+    }
+    return own;
+}
+
+// A head's even vectors lie before its odd ones, so that a key's lanes read side by side.
+fn store_queries(own: Queries, served: u32) {
+    for (var i: u32 = 0u; i < QUERY_LOADS; i++) {
+        let item: u32 = i * THREADS + thread;
+        if item < served * HEAD / 4u { tile[item % 2u * (QUERIES * HEAD / 8u) + item / 2u] = own[i] * SCALE; }
+    }
+}
 
 fn fetch_key(cell: u32, eight: u32) -> vec4<u32> {
     if KEYS_QUANTIZED { return vec4(fetch_codes(false, cell, eight), 0u); }
@@ -153,6 +191,12 @@ fn fetch_keys(page: u32, first: u32, i: u32) -> Keys {
     var four: Keys;
     for (var k: u32 = 0u; k < 4u; k++) { four[k] = fetch_key(cell_of(page, first + k), eight); }
     return four;
+}
+
+fn fetch_all_keys(page: u32, first: u32) -> AllKeys {
+    var all: AllKeys;
+    for (var i: u32 = 0u; i < KEY_LOADS; i++) { all[i] = fetch_keys(page, first, i); }
+    return all;
 }
 
 // Four f16, or else the words that hold four codes and their scale. Nothing touches those until the
@@ -194,7 +238,7 @@ fn add_scores(scores: ptr<function, array<vec4<f32>, QUERIES>>, four: Keys, i: u
     }
 }
 
-fn score(own_keys: array<Keys, KEY_LOADS>, page: u32, first: u32, served: u32) {
+fn score(own_keys: AllKeys, page: u32, first: u32, served: u32) {
     let run: u32 = thread / KEY_LANES;
     var scores: array<vec4<f32>, QUERIES>;
     if FEW_REGISTERS && KEY_LOADS > 4u {
@@ -259,21 +303,21 @@ fn sum_values(own_values: Values, served: u32) {
 }
 
 // Takes records eight at a time, to have their loads in flight together.
-fn merge(first_record: u32, splits: u32) -> Part {
+fn merge(first_record: u32, strands: u32) -> Part {
     var all: Part = Part(vec4(0.0), vec2(UNSEEN, 0.0));
     if thread >= ITEMS { return all; }
-    for (var first: u32 = 0u; first < splits; first += 8u) {
+    for (var first: u32 = 0u; first < strands; first += 8u) {
         var parts: array<Part, 8>;
         var top: f32 = all.softmax.x;
         for (var i: u32 = 0u; i < 8u; i++) {
-            let record: u32 = (first_record + min(first + i, splits - 1u)) * RECORD;
+            let record: u32 = (first_record + min(first + i, strands - 1u)) * RECORD;
             parts[i] = Part(workspace[record + thread], workspace[record + ITEMS + thread / (SLICE / 4u)].xy);
         }
         for (var i: u32 = 0u; i < 8u; i++) { top = max(top, parts[i].softmax.x); }
         let own: f32 = exp2(all.softmax.x - top);
         all = Part(all.sums * own, vec2(top, all.softmax.y * own));
         for (var i: u32 = 0u; i < 8u; i++) {
-            let factor: f32 = select(0.0, exp2(parts[i].softmax.x - top), first + i < splits);
+            let factor: f32 = select(0.0, exp2(parts[i].softmax.x - top), first + i < strands);
             all.sums = fma(parts[i].sums, vec4(factor), all.sums);
             all.softmax.y = fma(parts[i].softmax.y, factor, all.softmax.y);
         }

@@ -39,6 +39,7 @@ const DECODE: Skeletons = &[
     ("mmvq-f32", "format/F16 experts, decode"),
     ("rows", "op/norms"),
     ("attention-splits", "attention/8 heads on 2 of 128 at depth 1100, decode of 3"),
+    ("attention-splits", "attention/40 heads on 20 of 32 at depth 7000"),
     ("attention-splits", "attention/8 heads on 1 of 512 at depth 90, decode of 1"),
     ("delta-steps", "delta/steps"),
 ];

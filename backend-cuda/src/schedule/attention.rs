@@ -17,6 +17,8 @@ const PANEL: usize = 64;
 const SPLIT_WARPS: usize = 8;
 const MMA_K: usize = 16;
 const SPLIT_POSITIONS: usize = 2 * SPLIT_WARPS * MMA_K;
+/// A multiprocessor has registers for one block of `splits`, and the largest cards have about so many.
+const ROW_STRANDS: usize = 128;
 
 /// The part of `flash`'s tiling that fixes the order of its sums, and so depends on the heads and
 /// the card alone.
@@ -134,6 +136,7 @@ impl Job<'_> {
     fn splits(&self, heads: &Heads) -> (Schedule, Grid) {
         let kernel = SplitKernel {
             positions: SPLIT_POSITIONS,
+            row_strands: Some(ROW_STRANDS),
             order: SumOrder::serial(SPLIT_WARPS, MMA_K),
             threads_per_partial: WARP,
             // They are the upper half of an MMA's rows.

@@ -10,6 +10,8 @@ use crate::body::literal;
 use crate::source::{Source, skeleton};
 use crate::{Binding, Launch, Matrices, hooks};
 
+/// Two workgroups of decode attention for each processor of the largest cards.
+const ROW_STRANDS: usize = 256;
 /// The keys in a tile of flash attention. They fix the order of its sums.
 const FLASH_KEYS: usize = 32;
 /// The subgroups that a workgroup of flash attention may have, and how many if none of those fits.
@@ -57,6 +59,7 @@ impl Job<'_> {
         let partials = threads / threads_per_partial;
         SplitKernel {
             positions,
+            row_strands: (!self.target.few_registers).then_some(ROW_STRANDS),
             order: SumOrder::serial(partials, positions / partials),
             threads_per_partial,
             // At the end, a thread finishes four dimensions of one query.
