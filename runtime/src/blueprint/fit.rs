@@ -27,8 +27,9 @@ const CHECKPOINT_BYTES: usize = 2 << 30;
 /// checkpoints, to a larger chunk, and to a reserve for what the driver takes beside our buffers.
 const CHECKPOINT_PART: usize = 32;
 const CHUNK_PART: usize = 8;
-const RESERVE_PART: usize = 8;
-const LARGEST_RESERVE: usize = 640 << 20;
+const RESERVE_PART: usize = 6;
+/// CUDA's context and code take over 600 MiB of an H100.
+const LARGEST_RESERVE: usize = 768 << 20;
 /// Each try moves at least this part of the layers' weights to the host, which bounds the tries.
 const SHED_PART: usize = 256;
 
