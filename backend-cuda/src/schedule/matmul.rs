@@ -21,8 +21,6 @@ const OVERHEAD_ROWS: usize = 64;
 const FLOAT_WORDS: usize = 32;
 /// With no more units than this, a block spends as long on its start and its epilogue as on its sums.
 const SHORT_UNITS: usize = 64;
-/// How much slower `mmq` computes in tiles of half the largest size.
-const HALF_TILE_COST: f32 = 1.15;
 
 /// A block of `wgmma`: a consumer warpgroup for every two strips, and producer warps that feed them.
 #[derive(Clone, Copy)]
@@ -229,16 +227,8 @@ impl Job<'_> {
         let occupies_device = |tile: &MmqTile| {
             self.lowering.device.is_occupied_by(self.blocks(matmul, tile.m(), tile.n()))
         };
-        let mut default =
+        let default =
             tiles.iter().position(occupies_device).unwrap_or(tiles.len().saturating_sub(1));
-        // The next one serves if that spares enough of a last wave. Experts' blocks are not known yet.
-        let time = |tile: &MmqTile| {
-            let blocks = self.blocks(matmul, tile.m(), tile.n());
-            (blocks.div_ceil(self.arch.processors) * tile.m() * tile.n()) as f32
-        };
-        if let ([large, half, _], 0, None) = (&tiles[..], default, &matmul.routing) {
-            default = usize::from(HALF_TILE_COST * time(half) < time(large));
-        }
         tiles.rotate_left(default);
         tiles.push(MmqTile::SMALL);
         let tile = self.step.choose(&tiles);
