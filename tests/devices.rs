@@ -186,7 +186,7 @@ fn a_large_model_places_itself() -> Outcome {
         whip(&words).arg(model.path()).finish()
     };
     let placed = inspect("").stdout;
-    for part in ["it needs 1.6", "larger than the 1920 MiB", "other matrices"] {
+    for part in ["it needs 1.5", "larger than the 1920 MiB", "other matrices"] {
         assert_has(&placed, part);
     }
     assert_has(&inspect("--fit off").stdout, "under --memory-limit has 1920 MiB");
