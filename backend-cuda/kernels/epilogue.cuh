@@ -6,8 +6,10 @@
 // The kernel's buffers, which only hooks can read.
 struct Frame;
 
-// The columns that one call of a hook covers: 1, or 8 where every width allows it.
+// The columns that one call of a hook covers: 1, or all that a lane finishes if every width allows.
 CONSTANT RUN;
+
+INLINE u32 finished_columns() { return RUN == 1 ? 8 : RUN; }
 
 // What an epilogue loads without needing the skeleton's results, so that it can be asked for early.
 struct Inputs {
@@ -28,24 +30,24 @@ INLINE BlockQ8 *q8_block(Frame *frame, u32 segment, u32 row, u32 col) {
            (row * (segment_width(segment) / UNIT) + col / UNIT);
 }
 
-// Makes the loads of eight columns early, if one call of the hooks covers them.
+// Makes the loads of a lane's columns early, if one call of the hooks covers them.
 INLINE void load_run(Frame *frame, u32 segment, u32 row, u32 col, Inputs *inputs) {
-    if (RUN == 8 && col < segment_width(segment)) epilogue_inputs(frame, segment, row, col, inputs);
+    if (RUN > 1 && col < segment_width(segment)) epilogue_inputs(frame, segment, row, col, inputs);
 }
 
-// Runs the epilogue on eight columns, if they `exist`. Neighbouring lanes must bring neighbouring
-// columns, a unit to every four, and the whole warp must call it.
+// Runs the epilogue on a lane's columns, if they `exist`. If it quantizes, neighbouring lanes must
+// bring neighbouring columns, a unit to every four, and the whole warp must call it.
 INLINE void finish(Frame *frame, u32 segment, u32 row, u32 col, bool exist, const float *first,
                    const float *second, const Inputs *loaded = nullptr) {
     float unquantized[8] = {};
     UNROLL
-    for (u32 i = 0; i < 8; i += RUN) {
+    for (u32 i = 0; i < finished_columns(); i += RUN) {
         if (!exist || col + i >= segment_width(segment)) continue;
         float results[16];
         UNROLL
         for (u32 j = 0; j < RUN; j++) results[j] = first[i + j], results[8 + j] = second[i + j];
         Inputs inputs;
-        const bool is_loaded = loaded && RUN == 8;
+        const bool is_loaded = loaded && RUN > 1;
         if (!is_loaded) epilogue_inputs(frame, segment, row, col + i, &inputs);
         epilogue_stores(frame, segment, row, col + i, is_loaded ? loaded : &inputs, results,
                         unquantized + i);

@@ -148,30 +148,31 @@ INLINE void produce(const Strips &strips, const u8 *input) {
     stage_barrier();
 }
 
-// A thread takes a run of eight columns of several rows. It makes the loads of a few before their
-// stores, so as to wait for them together.
+// A thread takes a run of columns of several rows. It makes the loads of a few before their stores,
+// so as to wait for them together.
 INLINE void finish_tile(const Strips &strips) {
-    constexpr u32 BATCH = 2;
-    const u32 operands = segment_operands(strips.segment), runs = tile_n() / 8 / operands;
-    const u32 strip = thread() % runs / 4 * operands, own = thread() % 4 * 8;
+    constexpr u32 BATCH_COLUMNS = 16;
+    const u32 run = finished_columns(), batch = BATCH_COLUMNS / run;
+    const u32 operands = segment_operands(strips.segment), runs = tile_n() / run / operands;
+    const u32 strip = thread() % runs * run / STRIP * operands, own = thread() * run % STRIP;
     const u32 col = strips.first_col(strip) + own, step = THREADS / runs;
     stage_barrier();
     ROLLED
-    for (u32 first = thread() / runs; first < TILE_M; first += BATCH * step) {
-        Inputs inputs[BATCH];
+    for (u32 first = thread() / runs; first < TILE_M; first += batch * step) {
+        Inputs inputs[BATCH_COLUMNS / 4];
         auto has_row = [&](u32 i) LAMBDA { return i < TILE_M && strips.has_row(i); };
         UNROLL
-        for (u32 n = 0, i = first; n < BATCH; n++, i += step) {
+        for (u32 n = 0, i = first; n < batch; n++, i += step) {
             if (has_row(i))
                 load_run(strips.frame, strips.segment, strips.result_row(i), col, &inputs[n]);
         }
         UNROLL
-        for (u32 n = 0, i = first; n < BATCH; n++, i += step) {
+        for (u32 n = 0, i = first; n < batch; n++, i += step) {
             const u32 row = min(i, TILE_M - 1);
             const Float4 *sums =
                 (Float4 *)shared_memory + (row * sums_stride() + strip * STRIP + own) / 4;
             const Float4 *other = sums + (operands - 1) * STRIP / 4;
-            const Float4 results[4] = {sums[0], sums[1], other[0], other[1]};
+            const Float4 results[4] = {sums[0], sums[run / 8], other[0], other[run / 8]};
             finish(strips.frame, strips.segment, strips.result_row(row), col, has_row(i),
                    (float *)results, (float *)(results + 2), &inputs[n]);
         }

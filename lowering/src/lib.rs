@@ -72,6 +72,12 @@ impl Lowering<'_> {
         summed * self.plan[matmul.segments[0].operands[0].weights].width / UNIT
     }
 
+    /// Whether an epilogue of a matmul quantizes its results.
+    pub fn quantizes(&self, matmul: &Matmul) -> bool {
+        let mut epilogues = matmul.segments.iter().map(|segment| &segment.stores);
+        epilogues.any(|stores| quantizing_store(stores, |id| self.plan[id].element).is_some())
+    }
+
     /// The constants that a prompt's matmul needs to find its tile and its activations.
     pub fn tile_constants(&self, matmul: &Matmul) -> [(&'static str, usize); 4] {
         let (units, is_gathered) = (self.units(matmul), matmul.gathered_row.is_some());

@@ -9,7 +9,10 @@ use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Matmul;
 use whipcrack_lowering::{Grid, THREADS, Workspace, routing_constants, segment_workgroups};
 
-use super::{Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARPS, epilogue_run};
+use super::{
+    EPILOGUE_RUN, Job, MMA_M, ROW_PADDING, Schedule, WARP, WARPGROUP_M, WARPGROUP_WARPS,
+    epilogue_run,
+};
 
 /// The rows of weights that a warp loads together, one for each lane.
 const STRIP: usize = WARP;
@@ -17,8 +20,6 @@ const STRIP: usize = WARP;
 /// The fixed cost of a `wgmma` block, and that of each of its strips, in units of the time that one
 /// row of one strip takes.
 const OVERHEAD_ROWS: usize = 64;
-/// The words of float weights that a producer thread has registers for.
-const FLOAT_WORDS: usize = 32;
 /// With no more units than this, a block spends as long on its start and its epilogue as on its sums.
 const SHORT_UNITS: usize = 64;
 
@@ -173,9 +174,6 @@ impl Job<'_> {
     fn wgmma(&self, matmul: &Matmul) -> Vec<(Schedule, Grid)> {
         let operands = matmul.segments.iter().flat_map(|segment| &segment.operands);
         let formats = Vec::from_iter(operands.map(|it| self.plan[it.weights].packing().format));
-        // Float weights take several times the registers on their way to shared memory.
-        let floats = formats.iter().filter(|format| format.quantized().is_none());
-        let float_words = floats.map(|format| format.size_of(UNIT) / size_of::<u32>()).max();
         let mut tiles = WgmmaTile::candidates(self.lowering.rows_per_matrix(matmul));
         if formats.iter().all(|&format| format == &F16) {
             let units = self.lowering.units(matmul);
@@ -183,8 +181,6 @@ impl Job<'_> {
             tiles.retain(|tile| {
                 tile.shared_bytes() + pair_bytes(matmul, tile.m) <= self.arch.shared_bytes
             });
-        } else {
-            tiles.retain(|tile| tile.loads_per_thread() * float_words.unwrap_or(0) <= FLOAT_WORDS);
         }
         // Schedules are numbered by estimated time. A wave of blocks lasts as long if it is not full.
         tiles.sort_by_key(|tile| {
@@ -193,9 +189,10 @@ impl Job<'_> {
         });
         let tile = self.step.choose(&tiles);
 
-        // The stages of weights that wait in registers. Fetching them together takes twice as many.
+        // The stages of weights that wait in registers. Fetching them together takes twice as many,
+        // and floats take several times as many.
         let (prefetch_stages, fetch_together) = match () {
-            _ if float_words.is_some() => (1, false),
+            _ if formats.iter().any(|format| format.quantized().is_none()) => (1, false),
             _ if tile.loads_per_thread() == 1 => (2, true),
             _ => (3, false),
         };
@@ -204,6 +201,7 @@ impl Job<'_> {
             uses_warpgroups: true,
             min_resident_blocks: Some(tile.resident),
             shared_bytes: tile.shared_bytes(),
+            epilogue_run: self.wgmma_run(matmul),
             constants: vec![
                 ("TILE_M", tile.m),
                 ("STRIPS", tile.strips),
@@ -218,6 +216,12 @@ impl Job<'_> {
             ..Schedule::new("wgmma", tile.warps() * WARP)
         };
         self.tiled(schedule, matmul, tile.m, tile.n())
+    }
+
+    /// With four floats to a lane, each store of a warp fills whole sectors. Quantizing takes eight.
+    fn wgmma_run(&self, matmul: &Matmul) -> usize {
+        let most = if self.lowering.quantizes(matmul) { EPILOGUE_RUN } else { EPILOGUE_RUN / 2 };
+        epilogue_run(matmul).min(most)
     }
 
     fn mmq(&self, matmul: &Matmul) -> Vec<(Schedule, Grid)> {
@@ -242,6 +246,7 @@ impl Job<'_> {
         let schedule = Schedule {
             min_resident_blocks: Some(1),
             shared_bytes: tile.shared_bytes(input, depth),
+            epilogue_run: epilogue_run(matmul),
             constants: vec![
                 ("TILE_M", tile.m()),
                 ("STRIPS", tile.strips()),
@@ -265,7 +270,6 @@ impl Job<'_> {
         n: usize,
     ) -> Vec<(Schedule, Grid)> {
         schedule.segments = segment_blocks(matmul, n);
-        schedule.epilogue_run = epilogue_run(matmul);
         schedule.constants.push(("STAGES_BYTES", schedule.shared_bytes));
         schedule.constants.extend(self.lowering.tile_constants(matmul));
         schedule.constants.extend(routing_constants(matmul));
