@@ -98,9 +98,11 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
         UNROLL
         for (u32 d = 0; d < DEPTH; d++) {
             const u32 base = start + d * PARTIALS, ahead = base + DEPTH * PARTIALS;
+            const bool is_ragged = UNITS % PARTIALS != 0 && base + PARTIALS > UNITS;
+            if (base >= UNITS || (is_ragged && base + partial >= UNITS)) continue;
             UNROLL
             for (u32 o = 0; o < 2; o++) {
-                if (o >= operands || base >= UNITS) continue;
+                if (o >= operands) continue;
                 const u32 matrix = 2 * segment + o;
                 Codes codes;
                 float weights[UNIT];
@@ -116,11 +118,10 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
                 for (u32 b = 0; b < BATCH; b++) {
                     const u32 row = min(first_row + b, rows - 1) / RESULTS_PER_INPUT;
                     const u32 unit = row * UNITS + unit_from(base, partial);
-                    float sum =
+                    sums[b][o] =
                         F32_INPUT
                             ? add_f32(weights, (const Float4 *)input + 8 * u64(unit), sums[b][o])
                             : add_codes(matrix, codes, ((const BlockQ8 *)input)[unit], sums[b][o]);
-                    if (base + partial < UNITS) sums[b][o] = sum;
                 }
             }
         }

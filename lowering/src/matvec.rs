@@ -8,8 +8,8 @@ use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::Matmul;
 
 use crate::{
-    Fold, Grid, Grouping, Lowering, MatvecReduction, SumOrder, THREADS, quantizing_store,
-    results_per_row, segment_workgroups,
+    Fold, Grid, Grouping, Lowering, MatvecReduction, SumOrder, THREADS, results_per_row,
+    segment_workgroups,
 };
 
 /// The most rows that share one reading of the weights. Each takes a register for each operand.
@@ -22,6 +22,9 @@ const PREFERRED_COLUMNS: [usize; 2] = [32, 16];
 const MIN_COLUMNS: usize = 8;
 /// The units that each of [`THREADS`] threads must have before twice as many threads pay.
 const LONG_LOOP: usize = 4;
+/// With a shorter loop, and so many workgroups for each processor, half as many threads pay: fewer
+/// partial sums then meet in shared memory.
+const NARROW_FROM: f32 = 8.0;
 
 /// How a matvec is divided among workgroups and threads.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,8 +59,13 @@ impl Lowering<'_> {
         let per_row = results * workgroups.iter().sum::<usize>();
         let per_processor = per_row as f32 / device.processors as f32;
         let is_long = units * columns >= LONG_LOOP * THREADS;
-        let is_wide = is_long && per_processor < device.wide_matvec_below;
-        let partials = if is_wide { device.wide_threads() } else { THREADS } / columns;
+        let is_shared = device.matvec_reduction == MatvecReduction::SharedVec4;
+        let threads = match is_long {
+            true if per_processor < device.wide_matvec_below => device.wide_threads(),
+            false if is_shared && per_processor >= NARROW_FROM => THREADS / 2,
+            _ => THREADS,
+        };
+        let partials = threads / columns;
         let (grouping, across_groups) = match device.matvec_reduction {
             MatvecReduction::SharedVec4 => (Grouping::Interleaved { groups: 4 }, Fold::Tree),
             MatvecReduction::Shuffle => {
@@ -84,8 +92,7 @@ impl Lowering<'_> {
 
     /// The most columns that still fill the device. An epilogue that quantizes needs a whole unit.
     fn matvec_columns(&self, matmul: &Matmul) -> usize {
-        let mut epilogues = matmul.segments.iter().map(|segment| &segment.stores);
-        if epilogues.any(|stores| quantizing_store(stores, |id| self.plan[id].element).is_some()) {
+        if self.quantizes(matmul) {
             return UNIT;
         }
         let fills_device = |&columns: &usize| {
