@@ -2,7 +2,9 @@
 
 use whipcrack_core::plan::{Role, RowLoop};
 
-use crate::{Fold, Grid, Grouping, Lowering, RowReduction, SumOrder, THREADS, vector_width};
+use crate::{
+    Fold, Grid, Grouping, Lowering, RowReduction, SumOrder, THREADS, quantizing_store, vector_width,
+};
 
 /// The columns that a thread takes at a time: two 16-byte loads of f32, or a quarter of a unit.
 const RUN: usize = 8;
@@ -26,7 +28,7 @@ impl Lowering<'_> {
     /// The geometry of a row loop.
     pub fn row_loop(&self, rows: &RowLoop) -> RowLayout {
         let (subgroup, reduces) = (self.device.subgroup, !rows.reductions.is_empty());
-        let run = vector_width(RUN, [rows.span]);
+        let run = vector_width(self.preferred_run(rows), [rows.span]);
         // Threads beyond the runs of a short span would only add zeros.
         let runs = rows.span / run;
         let (fold, wanted, max) = match self.device.row_reduction {
@@ -56,5 +58,16 @@ impl Lowering<'_> {
         };
         let columns = if reduces && !is_packed { rows.span } else { threads * run };
         RowLayout { order, threads, columns, grid: Grid::by_rows(rows.width.div_ceil(columns), 1) }
+    }
+
+    /// A decode step has few heads to normalize, so its time is that of one thread's code. Where a
+    /// thread sums serially, half a run makes that shorter. Quantizing takes a whole one.
+    fn preferred_run(&self, rows: &RowLoop) -> usize {
+        let is_by_head = !rows.reductions.is_empty() && rows.span < rows.width;
+        let may_halve = self.step.role == Role::Decode
+            && self.device.row_reduction == RowReduction::Serial
+            && rows.span <= THREADS * RUN / 4
+            && quantizing_store(&rows.stores, |id| self.plan[id].element).is_none();
+        if is_by_head && may_halve { RUN / 2 } else { RUN }
     }
 }
