@@ -32,6 +32,8 @@ pub(crate) struct Source<'p> {
     views: BTreeMap<String, String>,
     /// The tables of weight formats, which `levels.wgsl` keeps in shared memory.
     levels: Vec<Levels>,
+    /// Whether it keeps them as f16, and not as int8.
+    pub f16_levels: bool,
     subgroup: usize,
     directives: String,
     matrices: Option<MatrixTypes>,
@@ -56,6 +58,7 @@ impl<'p> Source<'p> {
             bindings: Vec::new(),
             views: BTreeMap::new(),
             levels: Vec::new(),
+            f16_levels: false,
             subgroup,
             directives: if target.has_f16 { "enable f16;\n" } else { "" }.into(),
             matrices: None,
@@ -163,7 +166,7 @@ impl<'p> Source<'p> {
         self.cases(&format!("{name}(which: u32) -> {ty}"), cases);
     }
 
-    /// The number by which `look_up` knows a table.
+    /// The number by which `levels.wgsl` knows a table.
     pub fn levels(&mut self, table: &Levels) -> usize {
         intern(&mut self.levels, *table)
     }
@@ -180,6 +183,10 @@ impl<'p> Source<'p> {
         self.constants(&[("LEVEL_WORDS", words.len())]);
         self.table("level_word", "u32", words.iter().enumerate());
         self.include(skeleton!("levels"));
+        self.include(match self.f16_levels {
+            true => skeleton!("levels_f16"),
+            false => skeleton!("levels_int8"),
+        });
     }
 
     pub fn launch(mut self, name: &'static str, grid: Grid) -> Launch {

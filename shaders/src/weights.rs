@@ -2,7 +2,7 @@
 //!
 //! `fetch` only loads and the others only compute, so that a skeleton can keep loads in flight.
 
-use whipcrack_core::expr::Expr;
+use whipcrack_core::expr::{Expr, Node, Prim};
 use whipcrack_core::formats::Quantized;
 use whipcrack_core::packing::{Decoder, Packing, Stream, UNIT};
 use whipcrack_lowering::{Matrix, factor_of, has_minimum, has_sub_blocks};
@@ -24,6 +24,7 @@ pub(crate) fn as_f32(source: &mut Source, matrices: &[Matrix]) {
 /// The same, but `dequantize` gives f16.
 pub(crate) fn as_f16(source: &mut Source, matrices: &[Matrix]) {
     fetch(source, matrices);
+    source.f16_levels = true;
     let signature = "dequantize(which: u32, words: Words) -> array<vec4<f16>, 8>";
     for_each(source, matrices, signature, |body, packing, _| {
         dequantize(body, packing, "f16", "scale_to_f16")
@@ -124,9 +125,15 @@ fn dequantize(mut body: Body, packing: &Packing, ty: &str, scale: &str) -> Strin
         Decoder::Codes { codes, scales, mins } => {
             let signed = packing.format.quantized().is_some_and(Quantized::signed);
             let quad = |(quad, code): (usize, &Expr)| {
-                let args = [code.clone(), factor_of(&scales, 4 * quad), factor_of(&mins, 4 * quad)]
+                let (function, word, last) = match code.node() {
+                    Node::Apply(Prim::LookUp(table), indices) if body.source.f16_levels => {
+                        ("scale_levels", &indices[0], format!("{}u", body.source.levels(table)))
+                    }
+                    _ => (scale, code, signed.to_string()),
+                };
+                let args = [word.clone(), factor_of(&scales, 4 * quad), factor_of(&mins, 4 * quad)]
                     .map(|arg| body.value(&arg, 0));
-                format!("{scale}({}, {signed})", args.join(", "))
+                format!("{function}({}, {last})", args.join(", "))
             };
             codes.iter().enumerate().map(quad).collect()
         }
