@@ -9,8 +9,7 @@ fn load_levels() {
     workgroupBarrier();
 }
 
-// A table's level for each byte of a word, which is below 16.
-fn levels_of(indices: u32, table: u32) -> vec4<u32> {
-    let at: vec4<u32> = 16u * table + ((vec4(indices) >> vec4(0u, 8u, 16u, 24u)) & vec4(15u));
-    return vec4(levels[at.x], levels[at.y], levels[at.z], levels[at.w]);
+// The place of a table's level for each byte of a word, which is below 16.
+fn level_places(indices: u32, table: u32) -> vec4<u32> {
+    return 16u * table + ((vec4(indices) >> vec4(0u, 8u, 16u, 24u)) & vec4(15u));
 }

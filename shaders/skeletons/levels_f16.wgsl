@@ -5,6 +5,7 @@ fn encode_level(byte: u32) -> u32 {
 }
 
 fn scale_levels(indices: u32, scale: f32, minimum: f32, table: u32) -> vec4<f16> {
-    let four: vec4<u32> = levels_of(indices, table);
+    let at: vec4<u32> = level_places(indices, table);
+    let four: vec4<u32> = vec4(levels[at.x], levels[at.y], levels[at.z], levels[at.w]);
     return fma(as_f16x4(four.xz + four.yw * 0x10000u), vec4(f16(scale)), vec4(f16(-minimum)));
 }

@@ -5,6 +5,6 @@ fn encode_level(byte: u32) -> u32 {
 }
 
 fn look_up(indices: u32, table: u32) -> u32 {
-    let four: vec4<u32> = levels_of(indices, table);
-    return (four.x + four.y * 0x100u) + (four.z + four.w * 0x100u) * 0x10000u;
+    let at: vec4<u32> = level_places(indices, table);
+    return (levels[at.x] + levels[at.y] * 0x100u) + (levels[at.z] + levels[at.w] * 0x100u) * 0x10000u;
 }
