@@ -35,7 +35,7 @@ pub use epilogue::{EarlyLoads, early_loads, intern, is_ready, quantizing_store, 
 pub use experts::{ExpertTiles, by_pair, results_per_row, routing_constants};
 pub use grid::{Grid, Workspace, largest_divisor};
 pub use lanes::Lanes;
-pub use matvec::{MAX_MATVEC_ROWS, Matvec};
+pub use matvec::{MAX_MATVEC_ROWS, Matvec, unsplit_workgroups};
 pub use rows::RowLayout;
 pub use selection::{Selection, cutoff_sizes};
 pub use weights::{Matrix, factor_of, has_minimum, has_sub_blocks, segment_workgroups};

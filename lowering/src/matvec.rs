@@ -53,11 +53,7 @@ impl Lowering<'_> {
     pub fn matvec(&self, matmul: &Matmul) -> Matvec {
         let (device, units) = (self.device, self.units(matmul));
         let columns = self.matvec_columns(matmul);
-        let workgroups = segment_workgroups(matmul, |_| columns);
-
-        let results = results_per_row(matmul);
-        let per_row = results * workgroups.iter().sum::<usize>();
-        let per_processor = per_row as f32 / device.processors as f32;
+        let per_processor = unsplit_workgroups(matmul, columns) as f32 / device.processors as f32;
         let is_long = units * columns >= LONG_LOOP * THREADS;
         let is_shared = device.matvec_reduction == MatvecReduction::SharedVec4;
         let threads = match is_long {
@@ -83,10 +79,10 @@ impl Lowering<'_> {
             units,
             columns,
             rows: sharing.min(MAX_MATVEC_ROWS).min(rows_that_fit),
-            results,
+            results: results_per_row(matmul),
             operands,
             f32_input: self.plan[matmul.input].element == Element::F32,
-            workgroups,
+            workgroups: segment_workgroups(matmul, |_| columns),
         }
     }
 
@@ -96,12 +92,17 @@ impl Lowering<'_> {
             return UNIT;
         }
         let fills_device = |&columns: &usize| {
-            let workgroups: usize = segment_workgroups(matmul, |_| columns).iter().sum();
-            results_per_row(matmul) * workgroups
-                >= WORKGROUPS_PER_PROCESSOR * self.device.processors
+            unsplit_workgroups(matmul, columns) >= WORKGROUPS_PER_PROCESSOR * self.device.processors
         };
         PREFERRED_COLUMNS.into_iter().find(fills_device).unwrap_or(MIN_COLUMNS)
     }
+}
+
+/// The workgroups that one row would take if no weights were split among buffers. The order of the
+/// sums follows from this, so that each shard of a matrix sums as the whole would.
+pub fn unsplit_workgroups(matmul: &Matmul, columns: usize) -> usize {
+    let widths = matmul.segments.iter().map(|segment| segment.width + segment.other_columns);
+    results_per_row(matmul) * widths.map(|width| width.div_ceil(columns)).sum::<usize>()
 }
 
 impl Matvec {

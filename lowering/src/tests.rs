@@ -48,7 +48,7 @@ fn plan(rows: usize, buffers: [(Element, usize); 2], kernel: Kernel) -> Plan {
 
 fn segment(width: usize, operands: usize) -> Segment {
     let operands = vec![Operand { weights: INPUT, row: Var::Col.into() }; operands];
-    Segment { width, operands, stores: vec![Store::here(OUTPUT, Var::Acc(0))] }
+    Segment { width, other_columns: 0, operands, stores: vec![Store::here(OUTPUT, Var::Acc(0))] }
 }
 
 fn matvec(device: Device, rows: usize, [inner, width]: [usize; 2], output: Element) -> Matvec {
@@ -87,6 +87,20 @@ fn a_matvec_sums_in_one_order_for_every_batch() {
         assert_eq!(all.each_ref().map(|matvec| matvec.rows), [1, 3, 8]);
         assert!(all.iter().all(|matvec| matvec.order == all[0].order));
         assert_eq!((all[0].order.groups(), all[0].prefetch_depth(4)), (groups, 1));
+    }
+}
+
+#[test]
+fn a_shard_sums_as_its_whole_matrix() {
+    for (device, inner) in [(VULKAN, 576), (VULKAN, 4096), (CUDA, 4096)] {
+        let [whole, alone] = [150_000, 1024].map(|n| matvec(device, 1, [inner, n], Element::F32));
+        let shard = Segment { other_columns: 150_000 - 1024, ..segment(1024, 1) };
+        let matmul = Matmul::new(INPUT, vec![shard], None);
+        let buffers = [(Element::Q8, inner), (Element::F32, 150_000)];
+        let plan = plan(1, buffers, Kernel::Matmul(matmul.clone()));
+        let shard = Lowering { plan: &plan, step: &plan.steps[0], device }.matvec(&matmul);
+        assert!(shard.order == whole.order && alone.order != whole.order);
+        assert_eq!(shard.workgroups, [1024 / shard.columns]);
     }
 }
 

@@ -4,7 +4,9 @@
 use whipcrack_core::graph::Element;
 use whipcrack_core::packing::{Stream, UNIT};
 use whipcrack_core::plan::{Matmul, Operand};
-use whipcrack_lowering::{Device, Grid, Lowering, Matvec, routing_constants, segment_workgroups};
+use whipcrack_lowering::{
+    Device, Grid, Lowering, Matvec, routing_constants, segment_workgroups, unsplit_workgroups,
+};
 
 use super::{Job, Schedule, WARP, epilogue_run, reduction_bytes};
 
@@ -76,7 +78,7 @@ impl Job<'_> {
     /// full-width tiles, two blocks cannot halve them, so one wide block takes them all.
     pub(super) fn matvec_geometry(&self, matmul: &Matmul) -> Matvec {
         let matvec = self.lowering.matvec(matmul);
-        let busiest = matvec.workgroups_per_row().div_ceil(self.arch.processors);
+        let busiest = unsplit_workgroups(matmul, matvec.columns).div_ceil(self.arch.processors);
         if matvec.columns < WARP || busiest.is_multiple_of(2) || busiest > MAX_ROUNDS {
             return matvec;
         }

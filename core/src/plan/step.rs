@@ -98,6 +98,8 @@ pub struct Matmul {
 pub struct Segment {
     /// The range of [`Var::Col`].
     pub width: usize,
+    /// The columns that are left to other steps, because the weights are split among buffers.
+    pub other_columns: usize,
     /// One or two; the n-th gives `Acc(n)`. Two make a row group: a gate with its value, or the
     /// two elements of a RoPE pair.
     pub operands: Vec<Operand>,

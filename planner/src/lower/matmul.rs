@@ -103,7 +103,7 @@ impl Lowering<'_> {
         let input = self.stored_as(x, self.target.input(rows, format));
         let result = self.scratch(shape, Element::F32);
         let stores = vec![Store::here(result, Var::Acc(0))];
-        let segments = vec![Segment { width, operands: vec![operand], stores }];
+        let segments = vec![Segment { width, other_columns: 0, operands: vec![operand], stores }];
         self.push(rows, Kernel::Matmul(Matmul::new(input, segments, routing)));
         result
     }

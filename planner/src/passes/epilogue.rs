@@ -141,8 +141,12 @@ fn pair(fusion: &Fusion, at: usize) -> Option<Patch> {
         row: source.operand.row.substitute(&[(Var::Col, col.clone())]),
     });
     let stores = consumer.stores.iter().map(|store| store.map(|expr| expr.rewrite(result)));
-    let segment =
-        Segment { width: consumer.width, operands: operands.collect(), stores: stores.collect() };
+    let segment = Segment {
+        width: consumer.width,
+        other_columns: 0,
+        operands: operands.collect(),
+        stores: stores.collect(),
+    };
     let mut absorbed = vec![first.at, second.at];
     absorbed.dedup();
     let (input, routing) = (first.input, first.routing.cloned());

@@ -100,7 +100,8 @@ impl Shard {
             }
             Kernel::Matmul(matmul) => {
                 let segment = &mut matmul.segments[0];
-                segment.width = segment.width.checked_sub(self.start + 1)?.min(self.rows - 1) + 1;
+                let own = segment.width.checked_sub(self.start + 1)?.min(self.rows - 1) + 1;
+                (segment.width, segment.other_columns) = (own, segment.width - own);
                 segment.operands[0].weights = self.buffer;
                 segment.stores[0].col = Var::Col + self.start;
             }
