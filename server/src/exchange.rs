@@ -99,7 +99,7 @@ pub(crate) async fn respond(
     server.model(upload.body["model"].as_str()).await?.require(false)?;
     let lease = server.lease(upload.body["model"].as_str()).await?;
     let model = lease.resident.model;
-    let job = server.intake.work(move || upload.read(|body| decoder(model, body))).await?;
+    let job = server.threads.run(move || upload.read(|body| decoder(model, body))).await?;
     let (streams, exchange) = (job.streams, Exchange::start(job, (permit, lease), line)?);
     if streams { Ok(exchange.stream()) } else { exchange.whole().await }
 }
@@ -181,8 +181,8 @@ impl Exchange {
             }
             outputs[choice].extend(deltas);
             if is_last {
-                let (mut encoder, intake) = (self.encoder, &self.work.model.server.intake);
-                return intake.work(move || Ok(Json(encoder.whole(outputs)).into_response())).await;
+                let (mut encoder, threads) = (self.encoder, &self.work.model.server.threads);
+                return threads.run(move || Ok(Json(encoder.whole(outputs)).into_response())).await;
             }
         }
     }

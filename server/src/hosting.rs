@@ -11,7 +11,7 @@ pub use crate::log::TARGET as LOG_TARGET;
 use crate::server::Server;
 pub use crate::settings::{Options, ReasoningFormat};
 pub use crate::worker::Engine;
-use crate::{Error, Settings, connections};
+use crate::{Error, Settings, connections, threads};
 
 /// Why a model cannot be had.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -97,7 +97,7 @@ pub fn serve(
     let name = sole.as_ref().map(|(settings, ..)| settings.name.clone());
     let server = Server::new(policy, Box::new(catalog), name, listener.local_addr()?);
     let server: &Server = Box::leak(Box::new(server));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = threads::runtime()?;
     let served = runtime.block_on(async {
         if let Some((settings, options, engine)) = sole {
             let model = server.models.remember(server, settings, options);

@@ -91,7 +91,7 @@ pub(crate) async fn generate(Shared(server): State, body: Body) -> Result<Json, 
         ));
     };
     let _permit = server.enqueue()?;
-    let recipes = server.intake.work(|| upload.parse()?.read(recipes)).await?;
+    let recipes = server.threads.run(|| upload.parse()?.read(recipes)).await?;
     let (mut pipeline, (sender, receiver)) = (pipeline.lock().await, oneshot::channel());
     tokio::task::spawn_blocking(move || {
         let mut progress = |_, _| {

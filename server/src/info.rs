@@ -39,7 +39,7 @@ pub(crate) async fn model(
 }
 
 async fn names(server: &'static Server) -> Result<Vec<String>, ApiError> {
-    server.intake.work(|| Ok(server.models.names())).await
+    server.threads.run(|| Ok(server.models.names())).await
 }
 
 fn describe(server: &Server, name: &str) -> Value {

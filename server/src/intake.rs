@@ -1,4 +1,4 @@
-//! Reading and preparing requests, within bounds on memory and threads that no client can hold for long.
+//! Reading requests' bodies, within a bound on memory that no client can hold for long.
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,19 +21,11 @@ const SMALL_BODY_BYTES: usize = 64 << 10;
 const UPLOAD_BYTES: usize = 128 << 20;
 /// While others wait for that room, an upload must deliver [`SMALL_BODY_BYTES`] in each such interval.
 const PACE: Duration = Duration::from_secs(1);
-/// Requests that are parsed, rendered, tokenized and compiled at once.
-const THREADS: usize = 4;
-/// Those, and the threads that are finishing work for clients that have left.
-const ALL_THREADS: usize = 16;
 
 pub(crate) struct Intake {
     room: Semaphore,
     /// The uploads that wait for room.
     waiting: AtomicUsize,
-    /// A permit for each piece of work whose client still waits.
-    active: Semaphore,
-    /// The same for all work.
-    threads: Semaphore,
     timeout: Duration,
 }
 
@@ -58,13 +50,7 @@ impl Upload<Value> {
 
 impl Intake {
     pub fn new(timeout: Duration) -> Self {
-        Self {
-            room: Semaphore::new(UPLOAD_BYTES),
-            waiting: AtomicUsize::new(0),
-            active: Semaphore::new(THREADS),
-            threads: Semaphore::new(ALL_THREADS),
-            timeout,
-        }
+        Self { room: Semaphore::new(UPLOAD_BYTES), waiting: AtomicUsize::new(0), timeout }
     }
 
     pub async fn read(&'static self, body: Body) -> Result<Upload<Vec<u8>>, ApiError> {
@@ -118,17 +104,5 @@ impl Intake {
         self.waiting.fetch_add(1, Ordering::Relaxed);
         let _waiting = Waiting(&self.waiting);
         self.room.acquire_many(bytes).await.ok()
-    }
-
-    /// Runs slow work on a thread of its own, so that no stream is delayed. If the client leaves, work
-    /// that waits never starts, and work that has started no longer counts as active.
-    pub async fn work<T: Send + 'static>(
-        &'static self,
-        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let _active = self.active.acquire().await;
-        let thread = self.threads.acquire().await;
-        let outcome = tokio::task::spawn_blocking(move || (work(), thread).0).await;
-        outcome.map_err(|_| ApiError::panicked())?
     }
 }

@@ -38,6 +38,7 @@ mod responses;
 mod routes;
 mod server;
 mod settings;
+mod threads;
 mod tokens;
 mod worker;
 

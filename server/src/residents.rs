@@ -92,7 +92,7 @@ impl Server {
         let name = self.resolve_name(name).map(String::from);
         match self.residents.find(name.as_deref()) {
             Some(resident) => Ok(resident.model),
-            None => self.intake.work(move || self.models.open(self, name.as_deref())).await,
+            None => self.threads.run(move || self.models.open(self, name.as_deref())).await,
         }
     }
 

@@ -91,6 +91,6 @@ fn answer<T: IntoResponse + 'static>(
         let (upload, _permit) = server.receive(body).await?;
         let model = server.model(upload.body["model"].as_str()).await?;
         let answer = move |body: &Value| Ok(work(model, body)?.into_response());
-        server.intake.work(move || upload.read(answer)).await
+        server.threads.run(move || upload.read(answer)).await
     })
 }

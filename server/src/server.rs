@@ -15,6 +15,7 @@ use crate::intake::{Intake, Upload};
 use crate::metrics::Metrics;
 use crate::model::Models;
 use crate::residents::Residents;
+use crate::threads::Threads;
 use crate::{ids, responses};
 
 /// Some warnings quote a request, so there is no end to their kinds.
@@ -26,6 +27,7 @@ pub(crate) struct Server {
     pub models: Models,
     pub residents: Residents,
     pub intake: Intake,
+    pub threads: Threads,
     pub metrics: Metrics,
     pub responses: responses::Store,
     /// Whether only this machine can connect.
@@ -51,6 +53,7 @@ impl Server {
         Self {
             permits: Semaphore::new(policy.capacity()),
             intake: Intake::new(policy.timeout),
+            threads: Threads::new(),
             policy,
             models: Models::new(catalog, sole),
             residents: Residents::default(),
@@ -75,7 +78,7 @@ impl Server {
     pub async fn receive(&'static self, body: Body) -> Result<(Upload<Value>, Permit), ApiError> {
         let upload = self.intake.read(body).await?;
         let permit = self.enqueue()?;
-        Ok((self.intake.work(|| upload.parse()).await?, permit))
+        Ok((self.threads.run(|| upload.parse()).await?, permit))
     }
 
     /// A place for a request, if the queue has room.

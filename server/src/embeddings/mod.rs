@@ -87,13 +87,13 @@ pub(crate) async fn respond(
     let (model, worker) = (lease.resident.model, &lease.resident.worker);
     let (pooling, width) = worker.vectors.ok_or_else(stopped)?;
     let decode = move |body: &Value| decoder(Target { model, pooling, width }, body);
-    let Task { texts, encode } = server.intake.work(move || upload.read(decode)).await?;
+    let Task { texts, encode } = server.threads.run(move || upload.read(decode)).await?;
 
     let (count, tokens) = (texts.len(), texts.iter().map(Vec::len).sum());
     let (job, reply) = Job::new(texts);
     worker.embed(job);
     let vectors = reply.await.map_err(|_| stopped())??;
     line.add_texts(&model.settings.name, count, tokens);
-    let json = server.intake.work(move || Ok(encode(vectors, tokens))).await?;
+    let json = server.threads.run(move || Ok(encode(vectors, tokens))).await?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }

@@ -30,7 +30,7 @@ pub(crate) async fn markdown(Shared(server): State, body: Body) -> Result<Respon
         Text { text } => Ok(Json(json!({"nodes": nodes(text)})).into_response()),
     };
     let upload = server.intake.read(body).await?;
-    server.intake.work(move || upload.parse()?.read(answer)).await
+    server.threads.run(move || upload.parse()?.read(answer)).await
 }
 
 fn nodes(text: &str) -> Vec<Value> {

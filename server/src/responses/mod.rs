@@ -72,8 +72,8 @@ pub(crate) async fn retrieve(
     Path(id): Path<String>,
 ) -> Result<Json, ApiError> {
     server
-        .intake
-        .work(move || server.responses.response(&id).map(Json).ok_or_else(not_stored))
+        .threads
+        .run(move || server.responses.response(&id).map(Json).ok_or_else(not_stored))
         .await
 }
 
