@@ -9,7 +9,6 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 
 use super::Sampling;
-use crate::state::common_prefix;
 use crate::{Error, Tokenizer};
 
 const MOST_BREAKERS: usize = 1024;
@@ -127,11 +126,14 @@ impl Sampling {
         if unbroken < self.dry_allowed_length {
             return Vec::new();
         }
-        let newest_first = Vec::from_iter(recent.iter().rev().copied());
         let mut longest: HashMap<u32, usize> = HashMap::new();
-        for (back, len) in prefix_matches(&newest_first).into_iter().enumerate().skip(1) {
+        if self.dry_allowed_length == 0 {
+            // Every token has followed a repetition of length zero.
+            longest.extend(recent.iter().skip(1).map(|&token| (token, 0)));
+        }
+        for (end, len) in suffix_matches(recent).into_iter().skip(1) {
             if let Some(excess) = len.min(unbroken).checked_sub(self.dry_allowed_length) {
-                let most = longest.entry(newest_first[back - 1]).or_default();
+                let most = longest.entry(recent[end]).or_default();
                 *most = excess.max(*most);
             }
         }
@@ -146,23 +148,27 @@ impl Sampling {
     }
 }
 
-/// For each later place in `tokens`, how far the tokens from there agree with those from the start.
-/// This is the Z-function, which takes linear time.
-fn prefix_matches(tokens: &[u32]) -> Vec<usize> {
-    let mut lengths = vec![0; tokens.len()];
-    // The match that reaches furthest. Inside it, a place agrees as far as its twin at the start.
-    let mut furthest = 0..0;
-    for at in 1..tokens.len() {
-        let known = match furthest.contains(&at) {
-            true => lengths[at - furthest.start].min(furthest.end - at),
+/// The end and the length of each match of a suffix of `tokens`, from the whole of them backwards.
+/// This is the Z-function of the reversed tokens, at only the places where it is not zero.
+fn suffix_matches(tokens: &[u32]) -> Vec<(usize, usize)> {
+    let Some(&last) = tokens.last() else { return Vec::new() };
+    let before = |end: usize| tokens[..end].iter().rev();
+    let mut matches = vec![(tokens.len(), tokens.len())];
+    // The match that reaches furthest back. One inside it agrees as far as its twin in the suffix.
+    let (mut furthest, mut start) = (0, tokens.len());
+    for end in (1..tokens.len()).rev().filter(|end| tokens[end - 1] == last) {
+        let known = match end > start {
+            true => matches[matches.len() - furthest].1.min(end - start),
             false => 0,
         };
-        lengths[at] = known + common_prefix(&tokens[known..], &tokens[at + known..]);
-        if at + lengths[at] > furthest.end {
-            furthest = at..at + lengths[at];
+        let pairs = before(tokens.len() - known).zip(before(end - known));
+        let len = known + pairs.take_while(|(a, b)| a == b).count();
+        if end - len < start {
+            (furthest, start) = (matches.len(), end - len);
         }
+        matches.push((end, len));
     }
-    lengths
+    matches
 }
 
 #[cfg(test)]
@@ -193,6 +199,8 @@ mod tests {
         assert_eq!(penalties(&text, &[], |_| ())[..6], [0.0, 0.0, 0.0, 0.0, 4.0, 1.0]);
         let strict = penalties(&text, &[], |it| it.dry_allowed_length = 1);
         assert_eq!(strict[..6], [1.0, 0.0, 0.0, 0.0, 8.0, 2.0]);
+        let all = penalties(&tokens("dabcb"), &[], |it| it.dry_allowed_length = 0);
+        assert_eq!(all[..4], [1.0, 1.0, 2.0, 0.0]);
         assert_eq!(penalties(&text, &[], |it| it.dry_window = 12)[4..6], [1.0, 1.0]);
         assert_eq!(penalties(&[0; 500], &[], |_| ())[0], MOST_PENALTY);
     }
@@ -216,9 +224,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for len in 0..200 {
             let text = Vec::from_iter((0..len).map(|_| u32::from(random.u8(..5) == 0)));
-            let plain =
-                |at: usize| text.iter().zip(&text[at..]).take_while(|(a, b)| a == b).count();
-            assert!(prefix_matches(&text).into_iter().skip(1).eq((1..len).map(plain)));
+            let before = |end: usize| text[..end].iter().rev();
+            let plain = |end| before(len).zip(before(end)).take_while(|(a, b)| a == b).count();
+            let all = (1..=len).rev().map(|end| (end, plain(end)));
+            assert_eq!(suffix_matches(&text), Vec::from_iter(all.filter(|&(_, len)| len > 0)));
         }
     }
 }
