@@ -31,19 +31,10 @@ pub unsafe extern "C" fn whip_pipeline_new(
         // SAFETY: the header's rules.
         let given =
             |path: *const c_char| (!path.is_null()).then(|| unsafe { file(path) }).transpose();
-        let folder = given(folder)?;
-        let mut files = Files::in_folder(folder.unwrap_or("".as_ref()));
-        files.tokenizer = folder.map(|folder| folder.join("tokenizer"));
-        let parts = [&mut files.transformer, &mut files.text_encoder, &mut files.vae];
-        for (part, named) in parts.into_iter().zip([transformer, text_encoder, vae]) {
-            match given(named)? {
-                Some(named) => *part = named.into(),
-                None if folder.is_none() => {
-                    return Err(invalid("a pipeline needs a folder, or all three networks"));
-                }
-                None => {}
-            }
-        }
+        let (folder, networks) =
+            (given(folder)?, [given(transformer)?, given(text_encoder)?, given(vae)?]);
+        let files = Files::named(networks, folder)
+            .map_err(|_| invalid("a pipeline needs a folder, or all three networks"))?;
         // SAFETY: the header's rules.
         Ok(whip_pipeline(Pipeline::open(&files, &unsafe { options::options(options) }?)?.into()))
     })

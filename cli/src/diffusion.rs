@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use whipcrack_engine::diffusion::{Files, Pipeline};
 use whipcrack_engine::hub;
 
@@ -46,21 +46,12 @@ impl Networks {
                 folder.display()
             );
         }
-        let mut files = Files::in_folder(folder.as_deref().unwrap_or("".as_ref()));
-        for (flag, named, file) in [
-            ("--diffusion-model", &self.diffusion_model, &mut files.transformer),
-            ("--text-encoder", &self.text_encoder, &mut files.text_encoder),
-            ("--vae", &self.vae, &mut files.vae),
-        ] {
-            match named {
-                Some(named) => file.clone_from(named),
-                None if folder.is_none() => {
-                    bail!("name a folder of diffusers with -m or -hf, or a file with {flag}")
-                }
-                None => {}
-            }
-        }
-        files.tokenizer = self.tokenizer.clone().or(folder.map(|folder| folder.join("tokenizer")));
+        let networks = [&self.diffusion_model, &self.text_encoder, &self.vae].map(Option::as_deref);
+        let mut files = Files::named(networks, folder.as_deref()).map_err(|missing| {
+            let flag = ["--diffusion-model", "--text-encoder", "--vae"][missing];
+            anyhow!("name a folder of diffusers with -m or -hf, or a file with {flag}")
+        })?;
+        files.tokenizer = self.tokenizer.clone().or(files.tokenizer);
         Ok(files)
     }
 }

@@ -7,6 +7,9 @@ use whipcrack_models::convert::diffusion::{network, text_encoder};
 use super::Pipeline;
 use crate::{Error, Options, devices};
 
+/// The networks' folders, as `diffusers` names them.
+const NETWORKS: [&str; 3] = ["transformer", "text_encoder", "vae"];
+
 /// Each network is a safetensors or GGUF file as ComfyUI has them, or its folder of `diffusers`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -24,9 +27,20 @@ pub struct Files {
 impl Files {
     /// Those of a pipeline's folder, as `diffusers` writes it. Any can then be replaced.
     pub fn in_folder(folder: &Path) -> Self {
-        let [transformer, text_encoder, vae] =
-            ["transformer", "text_encoder", "vae"].map(|name| folder.join(name));
+        let [transformer, text_encoder, vae] = NETWORKS.map(|name| folder.join(name));
         Self { transformer, text_encoder, vae, tokenizer: None }
+    }
+
+    /// The transformer, text encoder and VAE that are named, and the others from a folder. Without
+    /// one, the error is the index of the first that is missing.
+    #[doc(hidden)]
+    pub fn named(networks: [Option<&Path>; 3], folder: Option<&Path>) -> Result<Self, usize> {
+        let [transformer, text_encoder, vae] = [0, 1, 2].map(|index| {
+            let own = folder.map(|folder| folder.join(NETWORKS[index]));
+            networks[index].map(PathBuf::from).or(own).ok_or(index)
+        });
+        let tokenizer = folder.map(|folder| folder.join("tokenizer"));
+        Ok(Self { transformer: transformer?, text_encoder: text_encoder?, vae: vae?, tokenizer })
     }
 }
 
