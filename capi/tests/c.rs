@@ -9,6 +9,9 @@ use crate::generated::abi;
 use crate::installed::{Installed, tool};
 use crate::trials::{Outcome, Run, trial};
 
+/// The stack in which the manual says that ordinary use fits.
+const STACK_BYTES: usize = 256 << 10;
+
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("c::exports_are_the_headers_functions", exports_are_the_headers_functions),
@@ -36,15 +39,16 @@ fn exports_are_the_headers_functions() -> Outcome {
 fn passes(name: &str, under_valgrind: bool) -> Outcome {
     let installed = Installed::new();
     let program = installed.compile(&format!("capi/tests/{name}.c"))?;
-    let mut command = std::process::Command::new(&program);
+    let mut command = tool(if under_valgrind { "valgrind" } else { "prlimit" })?;
     if under_valgrind {
-        command = tool("valgrind")?;
         // Jinja's built-ins and the threads that repack weights last as long as the process, and
         // count as possible leaks.
         command.args(["--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]);
         command.arg(concat!("--suppressions=", env!("CARGO_MANIFEST_DIR"), "/tests/valgrind.supp"));
-        command.arg("--errors-for-leak-kinds=definite,indirect").arg(&program);
+        command.arg("--errors-for-leak-kinds=definite,indirect");
+    } else {
+        command.arg(format!("--stack={STACK_BYTES}"));
     }
-    assert_eq!(command.arg(installed.tiny_model()).succeed().stdout, "done\n");
+    assert_eq!(command.arg(program).arg(installed.tiny_model()).succeed().stdout, "done\n");
     Ok(())
 }
