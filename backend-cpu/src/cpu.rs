@@ -147,7 +147,7 @@ struct Compiled {
     capacity: Counts,
     /// Each with its rows.
     steps: Vec<(Dim, Box<dyn Kernel>)>,
-    result: Option<View>,
+    results: Vec<View>,
 }
 
 impl Runner {
@@ -204,7 +204,7 @@ impl Runner {
             Ok(Compiled {
                 capacity: plan.capacity,
                 steps: steps.collect::<Result<_, Error>>()?,
-                result: plan.result.map(|id| context.views[&id].clone()),
+                results: plan.results.iter().map(|id| context.views[id].clone()).collect(),
             })
         };
         let plans = plans.iter().map(compile).collect::<Result<_, Error>>()?;
@@ -245,9 +245,9 @@ impl Executor for Runner {
 
     fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error> {
         self.run(plan, counts, || {});
-        let result = self.plans[plan].result.as_ref();
-        let rows = result.and_then(|view| view.region.get(0, view.rows.len(counts) * view.width));
-        self.results.push_back(rows.unwrap_or_default().to_vec());
+        let views = self.plans[plan].results.iter();
+        let rows = views.filter_map(|view| view.region.get(0, view.rows.len(counts) * view.width));
+        self.results.push_back(Vec::from_iter(rows).concat());
         Ok(())
     }
 

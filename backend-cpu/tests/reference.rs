@@ -24,7 +24,7 @@ fn load(graph: Graph) -> Box<dyn Executor> {
         capacity: ONE,
         buffers,
         steps,
-        result: None,
+        results: Vec::new(),
         handovers: Vec::new(),
     };
     Reference::new().load(&[Arc::new(plan)], &|_| ()).unwrap()

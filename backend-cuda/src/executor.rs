@@ -36,8 +36,7 @@ pub(crate) struct Runner {
 
 impl Runner {
     pub fn new(context: &Arc<Context>, program: Program, replays: bool) -> Result<Self, Error> {
-        let results =
-            program.plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
+        let results = program.plans.iter().map(|plan| plan.returned_bytes(plan.capacity));
         let bytes = results.max().unwrap_or(0);
         Ok(Self {
             stream: Stream::new(context)?,
@@ -134,12 +133,10 @@ impl Executor for Runner {
                 None => launches()?,
             },
         }
-        let result = plan
-            .result
-            .map(|id| (program.memory.places[&plan[id].allocation()].0, plan[id].bytes(counts)));
-        let (address, bytes) = result.unwrap_or_default();
-        stream.download(&mut self.results[0], [(0..bytes, address)])?;
-        self.in_flight.push_back(bytes);
+        let results = plan.returned(counts);
+        let parts = results.map(|(it, bytes)| (bytes, program.memory.places[&it.allocation()].0));
+        stream.download(&mut self.results[0], parts)?;
+        self.in_flight.push_back(plan.returned_bytes(counts));
         self.results.rotate_left(1);
         Ok(())
     }

@@ -41,14 +41,13 @@ struct Slot {
     fence: Fence,
     writes: Commands,
     recordings: HashMap<(usize, Counts), Vec<Commands>>,
-    /// A word that the run sets at its end, and then its result.
+    /// A word that the run sets at its end, and then its results.
     result: Buffer,
 }
 
 impl Runner {
     pub fn new(gpu: &Arc<Gpu>, program: Program, replays: bool) -> Result<Self, Error> {
-        let plans = &program.plans;
-        let results = plans.iter().filter_map(|plan| Some(plan[plan.result?].bytes(plan.capacity)));
+        let results = program.plans.iter().map(|plan| plan.returned_bytes(plan.capacity));
         let result_bytes = results.max().unwrap_or(0);
         let slot = |_| {
             let result = Buffer::on_host(gpu, 4 + result_bytes)?;
@@ -150,16 +149,15 @@ impl Executor for Runner {
         let (program, plan, slot) = (&self.program, &self.program.plans[index], &mut self.slots[0]);
         assert!(self.in_flight.len() < IN_FLIGHT, "too many runs are in flight");
         assert!(counts.fits(plan.capacity), "{counts:?} exceed the plan's {:?}", plan.capacity);
-        let result = plan.result.map(|id| &plan[id]).filter(|result| result.bytes(counts) > 0);
         if !self.replays || !slot.recordings.contains_key(&(index, counts)) {
             if slot.recordings.len() == MAX_RECORDINGS + RECORDINGS_PER_PLAN * program.plans.len() {
                 slot.recordings.clear();
             }
             let recording = program.record(index, counts, None, |record| {
                 record.full_barrier();
-                if let Some(result) = result {
+                for (result, bytes) in plan.returned(counts) {
                     let from = (&program.memory[&result.allocation()], 0);
-                    record.copy(from, (&slot.result, 4), result.bytes(counts));
+                    record.copy(from, (&slot.result, 4 + bytes.start), bytes.len());
                 }
                 record.update(&slot.result, 0, &[u32::MAX]);
             })?;
@@ -173,7 +171,7 @@ impl Executor for Runner {
         slot.result.mapped()[..4].fill(0);
         slot.fence
             .submit_parts(has_writes.then_some(&slot.writes), &slot.recordings[&(index, counts)])?;
-        self.in_flight.push_back(result.map_or(0, |result| result.bytes(counts)));
+        self.in_flight.push_back(plan.returned_bytes(counts));
         self.slots.rotate_left(1);
         Ok(())
     }

@@ -90,7 +90,7 @@ pub trait Executor: Send {
     /// Starts a run of the n-th plan. At most [`IN_FLIGHT`] may be waiting for [`Executor::wait`].
     fn submit(&mut self, plan: usize, counts: Counts) -> Result<(), Error>;
 
-    /// Waits for the oldest such run, and returns the rows of its [result](Plan::result).
+    /// Waits for the oldest such run, and returns the rows of each of its [results](Plan::results).
     fn wait(&mut self) -> Result<Vec<u32>, Error>;
 
     /// Runs the n-th plan while nothing is in flight and returns the time that each step took, or

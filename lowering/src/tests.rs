@@ -42,7 +42,7 @@ fn plan(rows: usize, buffers: [(Element, usize); 2], kernel: Kernel) -> Plan {
         capacity: Counts::all(rows),
         buffers: buffers.map(buffer).into(),
         steps: vec![Step { rows: Dim::TOKENS, role, kernel, barrier: true, schedule: 0 }],
-        result: None,
+        results: Vec::new(),
     }
 }
 

@@ -55,9 +55,9 @@ impl Planner {
                     run(&graph, target).map_err(|error| Error::BrokenGraph(pass.name, error))?;
             }
         }
-        let (buffers, steps, result) = lower::lower(&graph, target);
+        let (buffers, steps, results) = lower::lower(&graph, target);
         let mut plan =
-            Plan { graph: source, role, capacity, buffers, steps, result, handovers: Vec::new() };
+            Plan { graph: source, role, capacity, buffers, steps, results, handovers: Vec::new() };
         for pass in &self.passes {
             match pass.stage {
                 Stage::Graph(_) => continue,
@@ -86,9 +86,9 @@ fn mentions(kernel: &Kernel) -> BTreeSet<BufferId> {
 
 fn drop_unused_buffers(plan: &mut Plan) {
     let mentioned = plan.steps.iter().flat_map(|step| mentions(&step.kernel));
-    let used = Vec::from_iter(mentioned.chain(plan.result).collect::<BTreeSet<_>>());
+    let used = Vec::from_iter(mentioned.chain(plan.results.clone()).collect::<BTreeSet<_>>());
     let renumber = |id: BufferId| BufferId(used.partition_point(|&other| other < id));
     plan.steps.iter_mut().for_each(|step| step.kernel.rename(&renumber));
-    plan.result = plan.result.map(renumber);
+    plan.results.iter_mut().for_each(|id| *id = renumber(*id));
     plan.buffers = used.iter().map(|&id| plan[id].clone()).collect();
 }

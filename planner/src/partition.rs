@@ -100,8 +100,8 @@ impl<'g> Partition<'g> {
                     writes.insert(crossing_name(id));
                 }
             }
-            let result = self.graph.result.filter(|id| (bounds[0]..end).contains(&id.0));
-            builder.graph.result = result.map(|id| builder.copies[&id]);
+            let results = self.graph.results.iter().filter(|id| (bounds[0]..end).contains(&id.0));
+            builder.graph.results = results.map(|id| builder.copies[id]).collect();
             stages.push(Stage { graph: builder.graph, writes });
         }
         Ok(stages)

@@ -203,9 +203,10 @@ impl Executor for Interpreter {
         let graph = self.graphs[plan].clone();
         self.run(&graph, counts);
         let mut result = Vec::new();
-        if let Some(id) = graph.result {
-            result.resize(graph[id].shape.lens(counts).iter().product(), 0);
-            self.read(graph.state(id).expect("a result is state").0, 0, &mut result)?;
+        for &id in &graph.results {
+            let mut words = vec![0; graph[id].shape.lens(counts).iter().product()];
+            self.read(graph.state(id).expect("a result is state").0, 0, &mut words)?;
+            result.extend(words);
         }
         self.results.push_back(result);
         Ok(())

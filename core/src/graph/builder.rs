@@ -79,10 +79,10 @@ impl Builder {
         self.0.borrow().as_ref().map(drop).map_err(Error::clone)
     }
 
-    /// The graph, or the first mistake in it. See [`Graph::result`].
-    pub fn finish(&self, result: Option<Value<'_>>) -> Result<Graph, Error> {
+    /// The graph, or the first mistake in it. See [`Graph::results`].
+    pub fn finish<'g>(&self, results: impl IntoIterator<Item = Value<'g>>) -> Result<Graph, Error> {
         let mut graph = self.0.replace(Ok(Graph::default()))?;
-        graph.result = result.map(|value| value.id);
+        graph.results = results.into_iter().map(|value| value.id).collect();
         Ok(graph)
     }
 
@@ -99,7 +99,7 @@ impl Builder {
             op.inputs_mut().into_iter().for_each(|input| *input = copies[input.0].id);
             copies.push(rule(id, &op).unwrap_or_else(|| self.push(op)));
         }
-        self.finish(graph.result.map(|id| copies[id.0]))
+        self.finish(graph.results.iter().map(|id| copies[id.0]))
     }
 }
 

@@ -59,6 +59,6 @@ impl fmt::Display for Graph {
             node.op.inputs().iter().try_for_each(|input| write!(f, " {input}"))?;
             writeln!(f)?;
         }
-        self.result.iter().try_for_each(|result| writeln!(f, "return {result}"))
+        self.results.iter().try_for_each(|result| writeln!(f, "return {result}"))
     }
 }

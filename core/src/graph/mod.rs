@@ -229,8 +229,8 @@ pub struct Node {
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
-    /// Integer state, one element a row, that each run hands back to the host.
-    pub result: Option<NodeId>,
+    /// The states that each run hands back to the host, in the order of their nodes.
+    pub results: Vec<NodeId>,
 }
 
 impl Graph {

@@ -58,21 +58,21 @@ impl Plan {
     /// The plans that a run is cut into: for each handover one that ends in its message and one that
     /// fetches, and then the rest.
     pub fn stages(&self) -> Vec<Plan> {
-        let stage = |steps: Vec<Step>, result: Option<BufferId>| Plan {
+        let stage = |steps: Vec<Step>, results: Vec<BufferId>| Plan {
             graph: self.graph.clone(),
             buffers: self.buffers.clone(),
             handovers: Vec::new(),
             steps,
-            result,
+            results,
             ..*self
         };
         let (mut stages, mut start) = (Vec::new(), 0);
         for Handover { fetches, matvec, export, message, .. } in &self.handovers {
-            stages.push(stage([&self.steps[start..*fetches], export].concat(), Some(*message)));
-            stages.push(stage(self.steps[*fetches..*matvec].to_vec(), None));
+            stages.push(stage([&self.steps[start..*fetches], export].concat(), vec![*message]));
+            stages.push(stage(self.steps[*fetches..*matvec].to_vec(), Vec::new()));
             start = *matvec;
         }
-        stages.push(stage(self.steps[start..].to_vec(), self.result));
+        stages.push(stage(self.steps[start..].to_vec(), self.results.clone()));
         stages
     }
 }

@@ -15,7 +15,7 @@ mod routing;
 mod step;
 mod verify;
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 use std::sync::Arc;
 
 pub use error::Error;
@@ -58,10 +58,26 @@ pub struct Plan {
     pub buffers: Vec<Buffer>,
     /// The steps, in order.
     pub steps: Vec<Step>,
-    /// The state whose rows [`Executor::wait`](crate::backend::Executor::wait) returns.
-    pub result: Option<BufferId>,
+    /// The states whose rows [`Executor::wait`](crate::backend::Executor::wait) returns.
+    pub results: Vec<BufferId>,
     /// Its matvecs of which the host can compute a share, in order.
     pub handovers: Vec<Handover>,
+}
+
+impl Plan {
+    /// The results that have rows in a run, each with its bytes among those that the host gets.
+    pub fn returned(&self, counts: Counts) -> impl Iterator<Item = (&Buffer, Range<usize>)> {
+        let placed = self.results.iter().scan(0, move |end, &id| {
+            let start = std::mem::replace(end, *end + self[id].bytes(counts));
+            Some((&self[id], start..*end))
+        });
+        placed.filter(|(_, bytes)| !bytes.is_empty())
+    }
+
+    /// All the bytes that the host gets from a run.
+    pub fn returned_bytes(&self, counts: Counts) -> usize {
+        self.results.iter().map(|&id| self[id].bytes(counts)).sum()
+    }
 }
 
 impl Index<BufferId> for Plan {

@@ -19,8 +19,8 @@ use whipcrack_core::tensor::Tensor;
 use crate::space::{Space, broadcast};
 use crate::target::Target;
 
-/// The buffers, steps and result of the naive plan.
-pub(crate) fn lower(graph: &Graph, target: Target) -> (Vec<Buffer>, Vec<Step>, Option<BufferId>) {
+/// The buffers, steps and results of the naive plan.
+pub(crate) fn lower(graph: &Graph, target: Target) -> (Vec<Buffer>, Vec<Step>, Vec<BufferId>) {
     let mut lowering = Lowering {
         graph,
         target,
@@ -34,8 +34,8 @@ pub(crate) fn lower(graph: &Graph, target: Target) -> (Vec<Buffer>, Vec<Step>, O
             lowering.computed.insert(id, buffer);
         }
     }
-    let result = graph.result.map(|id| lowering.buffer(id));
-    (lowering.buffers, lowering.steps, result)
+    let results = graph.results.iter().map(|&id| lowering.buffer(id)).collect();
+    (lowering.buffers, lowering.steps, results)
 }
 
 struct Lowering<'g> {

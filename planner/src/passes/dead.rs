@@ -55,7 +55,7 @@ fn has_fewer_rows(graph: &Graph, id: NodeId) -> bool {
 /// For each node, the first effect or result from which `follow` leads to it.
 fn first_needs(graph: &Graph, follow: impl Fn(&Op) -> Vec<NodeId>) -> Vec<NodeId> {
     let mut needs: Vec<NodeId> = vec![NEVER; graph.nodes().len()];
-    if let Some(result) = graph.result {
+    for &result in &graph.results {
         needs[result.0] = result;
     }
     for (id, node) in graph.nodes().rev() {
@@ -89,7 +89,7 @@ impl<'g> GraphCopy<'g> {
     }
 
     fn finish(mut self) -> Graph {
-        self.new.result = self.old.result.map(|id| self.ids[&id]);
+        self.new.results = self.old.results.iter().map(|id| self.ids[id]).collect();
         self.new
     }
 }

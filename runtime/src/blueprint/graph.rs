@@ -45,12 +45,12 @@ pub(super) fn step(
     let greedy = picks.assign(logits.argmax());
     let drawn = sampler.draw(scores, next_positions);
     let result = greedy.scatter(sampler.rows(), drawn);
-    sampler.rate(logits, scores, drawn);
+    let ratings = sampler.rate(logits, scores, drawn);
     if let Some(mtp) = mtp {
         mtp.follow(&forward, result)?;
         (role == Role::Decode).then(advance);
     }
-    adapted(model, g.finish(Some(result))?)
+    adapted(model, g.finish([result, ratings])?)
 }
 
 /// The graph that takes the tokens of some texts to sums of their vectors, or of a reranker's scores.

@@ -252,9 +252,16 @@ impl<C> Batch<C> {
             return Err(Error::NotFinite);
         }
         let Slot { job, sequence, drafts, .. } = &mut self.running[index];
+        // A step ahead has overwritten the logits, so a row that needs them is run again.
+        let rating = session.rating(row, &job.sampling);
+        if rating.is_none() && job.sampling.log_probabilities.is_some() {
+            job.need_logits();
+            if self.ahead.is_some() {
+                return Ok(None);
+            }
+        }
         let token = match job.follow(pick)? {
             true => pick,
-            // The step ahead has overwritten the logits, so this row is run again.
             false if self.ahead.is_some() => return Ok(None),
             false => {
                 // The device has drafted on from its own pick.
@@ -262,8 +269,7 @@ impl<C> Batch<C> {
                 job.redraw(session.logits_of(row)?)?
             }
         };
-        let log_probabilities = match session.rating(row, &job.sampling)?.filter(|_| token == pick)
-        {
+        let log_probabilities = match rating.filter(|_| token == pick) {
             None => job.log_probabilities(token, || session.logits_of(row))?,
             rated => rated,
         };

@@ -3,7 +3,7 @@
 use super::{Finish, Request};
 use crate::{Blueprint, Error, Grammar, LogProbabilities, Picture, Sampling, Sequence, Session};
 
-/// For how many tokens the device stops running ahead after a pick that the grammar refused.
+/// For how many tokens the device stops running ahead after one that needed its logits.
 const CAUTIOUS_TOKENS: usize = 32;
 
 pub(super) struct Job<C> {
@@ -106,9 +106,12 @@ impl<C> Job<C> {
 
     /// Whether the device can go on from its next pick before the host has seen it.
     pub fn trusts_device(&self) -> bool {
-        !self.sampling.uses_dry()
-            && self.sampling.log_probabilities.is_none()
-            && self.tokens.len() >= self.cautious_until
+        !self.sampling.uses_dry() && self.tokens.len() >= self.cautious_until
+    }
+
+    /// Keeps the device from running ahead for a while.
+    pub fn need_logits(&mut self) {
+        self.cautious_until = self.tokens.len() + CAUTIOUS_TOKENS;
     }
 
     /// Whether it can have several rows in a step. The device has penalties by sequence.
@@ -120,7 +123,7 @@ impl<C> Job<C> {
     pub fn follow(&mut self, pick: u32) -> Result<bool, Error> {
         let allowed = self.grammar.as_mut().map_or(Ok(true), |grammar| grammar.follow(pick))?;
         if !allowed {
-            self.cautious_until = self.tokens.len() + CAUTIOUS_TOKENS;
+            self.need_logits();
         }
         Ok(allowed)
     }

@@ -319,3 +319,34 @@ fn a_grammar_is_kept_and_gives_the_same_tokens_on_every_path() {
         );
     }
 }
+
+#[test]
+fn log_probabilities_keep_the_device_ahead_and_a_tie_runs_its_row_again() {
+    let outcome = |family: &str, count: usize, disabled: &[&str]| {
+        let disabled = disabled.iter().map(|&name| name.into()).collect();
+        let mut scheduler = Scheduler::new(session(family, |it| it.disabled = disabled));
+        let sampling =
+            Sampling { temperature: 8.0, log_probabilities: Some(count), ..Sampling::GREEDY };
+        scheduler.submit(Request { sampling, ..request(&[&text(0, 10)], 400) }, ()).unwrap();
+        let (mut rated, mut ahead) = (Vec::new(), 0);
+        while !scheduler.is_idle() {
+            let report = |(): &(), event| {
+                if let Event::Token { token, log_probabilities } = event {
+                    rated.push((token, log_probabilities.unwrap()));
+                }
+            };
+            scheduler.step(report).unwrap();
+            ahead += usize::from(scheduler.batch.is_ahead());
+        }
+        (rated, ahead, scheduler.statistics().steps)
+    };
+    for family in ["llama", "qwen35"] {
+        let (rated, ahead, steps) = outcome(family, 1, &[]);
+        assert_eq!((ahead, steps), (398, 399), "{family}");
+        assert_eq!(rated, outcome(family, 1, &["run-ahead"]).0, "{family}");
+        // A tiny model's output matrix has equal rows, so its two likeliest tokens tie now and then.
+        let (rated, _, steps) = outcome(family, 2, &[]);
+        assert!(steps > 399, "{family} ran no row again");
+        assert_eq!(rated, outcome(family, 2, &["run-ahead"]).0, "{family}");
+    }
+}

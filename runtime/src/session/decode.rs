@@ -4,7 +4,6 @@ use whipcrack_core::graph::{Counts, NO_PICK};
 use whipcrack_models::forward::state;
 
 use super::Session;
-use super::sampler::Ratings;
 use crate::sampling::device::Stage;
 use crate::state::{Prompt, Run, Writes};
 use crate::{Error, Role, Sequence};
@@ -38,7 +37,9 @@ impl Session {
 
     /// Waits for the oldest run, and returns its drafts or its picks, [`NO_PICK`] included.
     pub(crate) fn result(&mut self) -> Result<Vec<u32>, Error> {
-        Ok(self.executor.wait()?)
+        let mut result = self.executor.wait()?;
+        self.ratings.take(&mut result);
+        Ok(result)
     }
 
     /// Waits for the oldest run, and returns its picks.
@@ -87,8 +88,9 @@ impl Session {
         self.write_history(places)?;
         self.logit_rows = counts.outputs;
         self.fetched.clear();
-        self.ratings = Ratings::of(self.rows_of(Stage::Rate, places));
         let plan = self.blueprint.plan_for(role, counts.tokens);
-        Ok(self.executor.submit(plan, self.with_sampled(counts, places))?)
+        self.executor.submit(plan, self.with_sampled(counts, places))?;
+        self.ratings.expect(self.rows_of(Stage::Rate, places));
+        Ok(())
     }
 }

@@ -20,7 +20,9 @@ impl Session {
         self.write(writes)?;
         self.executor.write(mtp::REQUESTS, 0, &words)?;
         let plan = self.blueprint.draft_plan_for(runs.len());
-        Ok(self.executor.submit(plan, Counts::all(runs.len()))?)
+        self.executor.submit(plan, Counts::all(runs.len()))?;
+        self.ratings.expect(Vec::new());
+        Ok(())
     }
 
     /// The logits behind each of the tokens that the block drafts after a sequence's row in the
@@ -29,7 +31,7 @@ impl Session {
     pub fn draft_logits(&mut self, sequence: &Sequence) -> Result<Vec<Vec<f32>>, Error> {
         let position = self.sequences.get(sequence)?.next(self.blueprint.mtp)? - 1;
         self.submit_drafts(&[(sequence, Verified { row: 0, position, drafted: 0 })])?;
-        self.executor.wait()?;
+        self.result()?;
         let read = |n: usize| {
             let mut logits = vec![0.0; self.blueprint.draft_vocabulary];
             self.executor.read(&mtp::logits_name(n), 0, bytemuck::cast_slice_mut(&mut logits))?;

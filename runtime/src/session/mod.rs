@@ -77,7 +77,7 @@ impl Session {
             lag: 1,
             logit_rows: 0,
             fetched: Vec::new(),
-            ratings: Ratings::default(),
+            ratings: Ratings::new(blueprint.vocabulary),
             blueprint,
             executor,
         })

@@ -1,8 +1,8 @@
 //! What a session writes for the device's sampler, and reads of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use whipcrack_core::graph::Counts;
 
 use super::tally::Tally;
@@ -26,13 +26,35 @@ impl Sampler {
     pub const GREEDY: Self = Self { sampling: Sampling::GREEDY, tally: None, repeats: Vec::new() };
 }
 
-/// The output rows that have log-probabilities in the latest run, and those values once they are read.
-#[derive(Default)]
-pub(super) struct Ratings(Vec<usize>, Vec<f32>);
+/// The log-probabilities that follow the picks in a run's result.
+pub(super) struct Ratings {
+    /// The words for a row.
+    width: usize,
+    /// The output rows that have some, for each run in flight.
+    awaited: VecDeque<Vec<usize>>,
+    /// Those of the last run that was waited for, and their words.
+    latest: (Vec<usize>, Vec<u32>),
+}
 
 impl Ratings {
-    pub fn of(rows: Vec<usize>) -> Self {
-        Self(rows, Vec::new())
+    pub fn new(vocabulary: usize) -> Self {
+        Self {
+            width: ratings_width(vocabulary),
+            awaited: VecDeque::new(),
+            latest: Default::default(),
+        }
+    }
+
+    /// Notes the rated rows of a run that has started.
+    pub fn expect(&mut self, rows: Vec<usize>) {
+        self.awaited.push_back(rows);
+    }
+
+    /// Takes those of the oldest run from its result.
+    pub fn take(&mut self, result: &mut Vec<u32>) {
+        let rows = self.awaited.pop_front().expect("a run is in flight");
+        let words = result.split_off(result.len() - rows.len() * self.width);
+        self.latest = (rows, words);
     }
 }
 
@@ -119,24 +141,14 @@ impl Session {
         Ok(write(0, &all)?)
     }
 
-    /// The log-probabilities of an output row's pick in the latest run, if the device has them.
-    pub(crate) fn rating(
-        &mut self,
-        row: usize,
-        sampling: &Sampling,
-    ) -> Result<Option<LogProbabilities>, Error> {
-        let (Ratings(rows, words), width) =
-            (&mut self.ratings, ratings_width(self.blueprint.vocabulary));
-        let place = rows.iter().position(|&rated| rated == row);
-        let Some((place, count)) = place.zip(sampling.log_probabilities) else { return Ok(None) };
-        if words.is_empty() {
-            words.resize(rows.len() * width, 0.0);
-            self.executor.read(device::RATINGS, 0, cast_slice_mut(words))?;
-        }
-        Ok(LogProbabilities::of_ratings(
-            &words[place * width..][..width],
-            count,
+    /// The log-probabilities of an output row's pick in the last result, if the device gave them.
+    pub(crate) fn rating(&self, row: usize, sampling: &Sampling) -> Option<LogProbabilities> {
+        let Ratings { width, latest: (rows, words), .. } = &self.ratings;
+        let words = &words[rows.iter().position(|&rated| rated == row)? * width..][..*width];
+        LogProbabilities::of_ratings(
+            cast_slice(words),
+            sampling.log_probabilities?,
             sampling.post_sampling,
-        ))
+        )
     }
 }

@@ -35,9 +35,14 @@ pub(super) fn bounds(g: &Builder) -> Value<'_> {
     g.state("bounds", Element::F32, Shape::new(Dim::SAMPLED, &[2]))
 }
 
-/// Sets the [`bounds`] of the rows of [`Stage::Filter`]. The scores, and the largest of them in
-/// order, are those of all sampled rows.
-pub(super) fn filter<'g>(scores: Value<'g>, sorted: Value<'g>, positions: Value<'g>) {
+/// Sets the [`bounds`] of the rows of [`Stage::Filter`]. The scores, the largest of them in
+/// order, and their [`near_floor`] are those of all sampled rows.
+pub(super) fn filter<'g>(
+    scores: Value<'g>,
+    sorted: Value<'g>,
+    near_floor: Value<'g>,
+    positions: Value<'g>,
+) {
     let settings = Settings::of(scores.builder, Stage::Filter);
     let scores = scores.gather(settings.ids(Word::Sampled));
     let best = || sorted.slice(1, 0..1).gather(settings.ids(Word::Sampled));
@@ -45,14 +50,18 @@ pub(super) fn filter<'g>(scores: Value<'g>, sorted: Value<'g>, positions: Value<
         scores.zip(Prim::Less, floor).select(0.0, (scores - best()).map(Prim::Exp))
     };
 
-    let by_rank = scores.cutoff(1_u32, settings.word(Word::TopK));
+    // A cutoff whose goal is zero reads nothing.
+    let if_far = |goal: Value<'g>| settings.flag(Word::ReachesFar).select(goal, 0_u32);
+    let by_rank = scores.cutoff(1_u32, if_far(settings.word(Word::TopK)));
     let total = reduce_wide(weights(by_rank), Reduction::Sum);
     let shares = (weights(by_rank) / total * CERTAINTY + 0.5).cast(Type::U32);
     let goal = (settings.float(Word::TopP) * CERTAINTY).cast(Type::U32).zip(Prim::Max, 1_u32);
-    let by_share =
-        scores.cutoff(shares, settings.float(Word::TopP).zip(Prim::Less, 1.0).select(goal, 0_u32));
-    let floor =
+    let goal = settings.float(Word::TopP).zip(Prim::Less, 1.0).select(goal, 0_u32);
+    let by_share = scores.cutoff(shares, if_far(goal));
+    let far_floor =
         by_rank.zip(Prim::Max, by_share).zip(Prim::Max, best() - settings.float(Word::MinPGap));
+    let near_floor = near_floor.gather(settings.ids(Word::Sampled));
+    let floor = settings.flag(Word::ReachesFar).select(far_floor, near_floor);
 
     // A banned token never reaches XTC's threshold, even one of zero.
     let least = settings.float(Word::XtcThreshold) * reduce_wide(weights(floor), Reduction::Sum);

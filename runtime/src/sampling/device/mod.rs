@@ -17,7 +17,7 @@ use whipcrack_core::graph::{
 };
 
 pub(crate) use self::noise::noise;
-pub(crate) use self::ratings::{RATINGS, ratings_width};
+pub(crate) use self::ratings::ratings_width;
 use self::settings::{Settings, Word};
 pub use self::settings::{Stage, settings};
 use super::RULED_OUT;
@@ -71,13 +71,14 @@ impl<'g> Sampler<'g> {
     /// Draws the tokens for some positions from scores that have their biases and penalties.
     pub fn draw(&self, scores: Value<'g>, positions: Value<'g>) -> Value<'g> {
         let (settings, sorted) = (self.settings, scores.largest(MOST_LARGEST.min(scores.width())));
-        filters::filter(scores, sorted, positions);
+        let near_floor = filters::near_floor(settings, sorted);
+        filters::filter(scores, sorted, near_floor, positions);
         let bound = |n: usize, otherwise: Value<'g>| {
             settings
                 .flag(Word::IsFiltered)
                 .select(filters::bounds(self.g).slice(1, n..n + 1), otherwise)
         };
-        let floor = bound(0, filters::near_floor(settings, sorted));
+        let floor = bound(0, near_floor);
         let is_above = bound(1, f32::MAX.value(self.g)).zip(Prim::Less, scores);
         let mask = scores.zip(Prim::Less, floor).zip(Prim::Or, is_above).select(RULED_OUT, 0.0);
         let at = settings.column(Word::Output, positions);
@@ -85,9 +86,9 @@ impl<'g> Sampler<'g> {
         (scores + settings.float(Word::Temperature) * noise - mask).argmax()
     }
 
-    /// Leaves the log-probabilities of some [picks](Self::draw) in [`RATINGS`].
-    pub(crate) fn rate(&self, logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
-        ratings::rate(logits, scores, picks);
+    /// The [ratings](ratings::rate) of some [picks](Self::draw).
+    pub(crate) fn rate(&self, logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) -> Value<'g> {
+        ratings::rate(logits, scores, picks)
     }
 }
 

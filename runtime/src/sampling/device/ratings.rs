@@ -12,17 +12,14 @@ use crate::sampling::RULED_OUT;
 /// The most of a row's likeliest tokens that the device lists.
 pub(super) const MOST_RATED: usize = 20;
 
-/// The state with each rated row's words: the log-probability of its pick, those of its likeliest
-/// tokens, and then those tokens.
-pub(crate) const RATINGS: &str = "ratings";
-
-/// The floats in a row of [`RATINGS`].
+/// The floats in a row of [ratings](rate).
 pub(crate) fn ratings_width(vocabulary: usize) -> usize {
     1 + 2 * MOST_RATED.min(vocabulary)
 }
 
-/// Fills [`RATINGS`], from all outputs' logits and the sampled rows' scores and picks.
-pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
+/// The state with each rated row's words: the log-probability of its pick, those of its likeliest
+/// tokens, and then those tokens. The logits are all outputs', and the scores and picks the sampled rows'.
+pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) -> Value<'g> {
     let (g, count) = (logits.builder, MOST_RATED.min(logits.width()));
     let settings = Settings::of(g, Stage::Rate);
     let scores = || scores.gather(settings.ids(Word::Sampled));
@@ -47,11 +44,11 @@ pub(super) fn rate<'g>(logits: Value<'g>, scores: Value<'g>, picks: Value<'g>) {
         x.gather(g.iota(ranks) / count).zip(Prim::Equal, sorted.reshape(Shape::new(ranks, &[1])));
     let tokens = matches.cast(Type::F32).argmax().reshape(sorted.shape()).cast(Type::F32);
     let row = logarithms.concat(tokens, 1);
-    g.state(RATINGS, Element::F32, row.shape()).assign(row);
+    g.state("ratings", Element::F32, row.shape()).assign(row)
 }
 
 impl LogProbabilities {
-    /// From a row of [`RATINGS`], unless some of the tokens tie, which the device cannot tell apart.
+    /// From a row of [ratings](rate), unless some of the tokens tie, which the device cannot tell apart.
     pub(crate) fn of_ratings(row: &[f32], count: usize, post_sampling: bool) -> Option<Self> {
         let (logarithms, tokens) = row[1..].split_at(row.len() / 2);
         let all = tokens.iter().map(|&token| token as u32).zip(logarithms.iter().copied());

@@ -29,7 +29,7 @@ impl Stage {
 
     /// Whether a row with these settings takes it.
     pub(crate) fn serves(self, sampling: &Sampling) -> bool {
-        let Sampling { top_k, top_p, temperature, log_probabilities, .. } = *sampling;
+        let Sampling { temperature, log_probabilities, .. } = *sampling;
         match self {
             Self::Draw => {
                 temperature > 0.0
@@ -39,14 +39,18 @@ impl Stage {
                     || Self::Rate.serves(sampling)
             }
             Self::Filter => {
-                top_k > MOST_LARGEST
-                    || (top_k == 0 && top_p < 1.0)
+                reaches_far(sampling)
                     || sampling.uses_xtc()
                     || (sampling.post_sampling && Self::Rate.serves(sampling))
             }
             Self::Rate => log_probabilities.is_some_and(|count| count <= MOST_RATED),
         }
     }
+}
+
+/// Whether top-k or top-p may keep more than a row's largest scores.
+fn reaches_far(&Sampling { top_k, top_p, .. }: &Sampling) -> bool {
+    top_k > MOST_LARGEST || (top_k == 0 && top_p < 1.0)
 }
 
 /// The words of a row's settings, in order.
@@ -58,6 +62,7 @@ pub(super) enum Word {
     Seed,
     TopK,
     IsFiltered,
+    ReachesFar,
     PostSampling,
     TopP,
     MinPGap,
@@ -85,6 +90,7 @@ pub fn settings(
         sampling.seed,
         sampling.top_k as u32,
         Stage::Filter.serves(sampling).into(),
+        reaches_far(sampling).into(),
         sampling.post_sampling.into(),
         sampling.top_p.to_bits(),
         sampling.min_p_gap().to_bits(),
