@@ -81,7 +81,7 @@ fn agreement(subject: &Subject) -> Result<Deviation, Error> {
 
 /// Rows of a vocabulary's width, with ties and with both signs, against a sort.
 fn cutoffs(subject: &Subject) -> Result<Deviation, Error> {
-    const COLUMNS: usize = 20_011;
+    const COLUMNS: usize = 70_011;
     let goals = [0, 1, 2, 700, 1 << 20, 9 << 20, u32::MAX];
     let g = &Builder::default();
     let rows =

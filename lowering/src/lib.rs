@@ -37,7 +37,7 @@ pub use grid::{Grid, Workspace, largest_divisor};
 pub use lanes::Lanes;
 pub use matvec::{MAX_MATVEC_ROWS, Matvec, unsplit_workgroups};
 pub use rows::RowLayout;
-pub use selection::{Selection, cutoff_sizes};
+pub use selection::{CutoffPass, Selection};
 pub use weights::{Matrix, factor_of, has_minimum, has_sub_blocks, segment_workgroups};
 use whipcrack_core::packing::UNIT;
 pub use whipcrack_core::plan::{Fold, Grouping, SumOrder};

@@ -54,7 +54,8 @@ fn run<'b, 'c>(
     let call = |rest: &[Value<'c>]| drop(ir.call(schedule.skeleton, &[&start, rest].concat(), &[]));
     match &signature.kernel {
         Kernel::Rows(rows) => scope.row_kernel(rows, schedule, frame),
-        Kernel::Gather(_) | Kernel::Cutoff(_) | Kernel::TopK(_) => call(&[]),
+        Kernel::Gather(_) | Kernel::TopK(_) => call(&[]),
+        Kernel::Cutoff(_) => call(&workspace[..1]),
         Kernel::ArgMax(_) | Kernel::Largest(_) => call(&workspace),
         Kernel::Attention(a) => {
             let operands = [a.queries, a.keys, a.values, a.pages].map(|id| scope.buffer(frame, id));

@@ -15,8 +15,8 @@ use whipcrack_core::plan::{
     Allocation, ArgMax, Kernel, Largest, Matmul, Plan, Role, RowLoop, Step, SumOrder, TopK,
 };
 use whipcrack_lowering::{
-    BindingOffsets, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair,
-    cutoff_sizes, intern, vector_width,
+    BindingOffsets, CutoffPass, Grid, Lowering, RowLayout, Selection, THREADS, Workspace, by_pair,
+    intern, vector_width,
 };
 
 use crate::arch::{Arch, MAX_THREADS, WARP};
@@ -146,6 +146,11 @@ fn reduction_bytes(rows: &RowLoop) -> usize {
     rows.reductions.len() * MAX_THREADS / WARP * size_of::<f32>()
 }
 
+fn cutoff(CutoffPass { constants, grid, workspace }: CutoffPass) -> (Schedule, Grid) {
+    let (schedule, grid) = plain("cutoff", (constants, grid), CutoffPass::SHARED_BYTES);
+    (Schedule { workspace, ..schedule }, grid)
+}
+
 fn top_k(top: &TopK) -> (Schedule, Grid) {
     let constants = vec![("WIDTH", top.width), ("COUNT", top.count)];
     (Schedule { constants, ..Schedule::new("top_k", WARP) }, Grid::by_rows(1, 1))
@@ -185,12 +190,7 @@ impl Job<'_> {
             Kernel::DeltaRule(rule) => return self.delta_rule(rule),
             Kernel::ArgMax(argmax) => self.argmax(argmax),
             Kernel::Largest(largest) => self.largest(largest),
-            Kernel::Cutoff(cutoff) => {
-                let (constants, shared_bytes) = cutoff_sizes(cutoff);
-                let (schedule, grid) =
-                    plain("cutoff", (constants, Grid::by_rows(1, 1)), shared_bytes);
-                (Schedule { threads: MAX_THREADS, ..schedule }, grid)
-            }
+            Kernel::Cutoff(it) => return CutoffPass::all(it).map(cutoff).collect(),
             Kernel::TopK(top) => top_k(top),
             Kernel::Fetch(fetch) => {
                 // Two pointers and a flag for each block, and three counts.

@@ -11,7 +11,7 @@ use whipcrack_core::graph::NO_PICK;
 use whipcrack_core::packing::UNIT;
 use whipcrack_core::plan::{ArgMax, Cutoff, Gather, Kernel, Largest, Plan, RowLoop, Step, TopK};
 use whipcrack_lowering::{
-    BindingOffsets, Grid, Lowering, Matrix, Selection, THREADS, by_pair, cutoff_sizes,
+    BindingOffsets, CutoffPass, Grid, Lowering, Matrix, Selection, THREADS, by_pair,
 };
 
 use crate::source::{Source, skeleton};
@@ -19,8 +19,6 @@ use crate::{Binding, Launch, Target, hooks, weights};
 
 /// A gather has a thread for each unit of a row, and most rows have no more units than this.
 const GATHER_THREADS: usize = 64;
-/// One workgroup reads a whole vocabulary, so it is as large as it can be.
-const CUTOFF_THREADS: usize = 1024;
 
 /// The launches that make up a step, in order. Each must wait for the one before it.
 pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
@@ -35,7 +33,9 @@ pub fn launches(plan: &Plan, step: &Step, target: &Target) -> Vec<Launch> {
         Kernel::Attention(attention) => vec![job.attention(attention)],
         Kernel::ArgMax(argmax) => vec![job.argmax(argmax, false), job.argmax(argmax, true)],
         Kernel::Largest(largest) => vec![job.largest(largest, false), job.largest(largest, true)],
-        Kernel::Cutoff(cutoff) => vec![job.cutoff(cutoff)],
+        Kernel::Cutoff(cutoff) => {
+            CutoffPass::all(cutoff).map(|it| job.cutoff(cutoff, &it)).collect()
+        }
         Kernel::TopK(top) => vec![job.top_k(top)],
         Kernel::Fetch(fetch) => vec![job.fetch(fetch)],
         Kernel::Admit(admit) => vec![job.admit(admit)],
@@ -117,15 +117,17 @@ impl<'p> Job<'p> {
         self.selection_launch(source, "largest", selection, merging)
     }
 
-    fn cutoff(&self, cutoff: &Cutoff) -> Launch {
-        let mut source = self.source(1 << self.target.threads.min(CUTOFF_THREADS).ilog2());
-        source.constants(&cutoff_sizes(cutoff).0);
+    fn cutoff(&self, cutoff: &Cutoff, pass: &CutoffPass) -> Launch {
+        let mut source = self.source(THREADS);
+        source.constants(&pass.constants);
+        source.bind("workspace", Binding::Workspace, "u32");
         hooks::value(&mut source, "value(row: u32, col: u32) -> f32", &cutoff.value);
         hooks::value(&mut source, "weight(row: u32, col: u32) -> u32", &cutoff.weight);
         hooks::value(&mut source, "goal(row: u32) -> u32", &cutoff.goal);
         hooks::pick_epilogue(&mut source, &cutoff.stores);
         source.include(skeleton!("cutoff"));
-        source.launch("cutoff", Grid::by_rows(1, 1))
+        let workspace = self.lowering.capacity() * pass.workspace.bytes_per_row;
+        Launch { workspace, ..source.launch("cutoff", pass.grid) }
     }
 
     fn top_k(&self, top: &TopK) -> Launch {
