@@ -11,6 +11,8 @@
 #include "experts.cuh"
 
 CONSTANT F32_INPUT, PROLOGUE;
+// Whether a thread branches round a unit past the row's end, or computes it and drops the result.
+CONSTANT SKIPS_TAIL;
 // The first of these loads what no earlier step writes.
 HOOK void prologue_inputs(Frame *, Inputs *);
 HOOK void prologue(Frame *, const Inputs *, void *input, void *partials);
@@ -99,7 +101,7 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
         for (u32 d = 0; d < DEPTH; d++) {
             const u32 base = start + d * PARTIALS, ahead = base + DEPTH * PARTIALS;
             const bool is_ragged = UNITS % PARTIALS != 0 && base + PARTIALS > UNITS;
-            if (base >= UNITS || (is_ragged && base + partial >= UNITS)) continue;
+            if (base >= UNITS || (SKIPS_TAIL && is_ragged && base + partial >= UNITS)) continue;
             UNROLL
             for (u32 o = 0; o < 2; o++) {
                 if (o >= operands) continue;
@@ -118,10 +120,11 @@ SKELETON void mmvq(Frame *frame, u32 rows, const void *input, u32 segment, u32 b
                 for (u32 b = 0; b < BATCH; b++) {
                     const u32 row = min(first_row + b, rows - 1) / RESULTS_PER_INPUT;
                     const u32 unit = row * UNITS + unit_from(base, partial);
-                    sums[b][o] =
+                    const float sum =
                         F32_INPUT
                             ? add_f32(weights, (const Float4 *)input + 8 * u64(unit), sums[b][o])
                             : add_codes(matrix, codes, ((const BlockQ8 *)input)[unit], sums[b][o]);
+                    if (SKIPS_TAIL || base + partial < UNITS) sums[b][o] = sum;
                 }
             }
         }

@@ -110,6 +110,8 @@ impl Job<'_> {
             _ => (1, matvec.workgroups.clone()),
         };
         let grid = Grid { x: segments.iter().sum(), ..matvec.grid() };
+        // A branch saves arithmetic, but holds back the loads behind it. That pays from three waves.
+        let threads = grid.x * matvec.results * matvec.threads();
         let own = [
             ("COLUMNS", matvec.columns),
             ("ROUNDS", rounds),
@@ -117,6 +119,7 @@ impl Job<'_> {
             ("DEPTH", matvec.prefetch_depth(in_flight)),
             ("F32_INPUT", matvec.f32_input.into()),
             ("PROLOGUE", prologue.is_some().into()),
+            ("SKIPS_TAIL", (threads > 2 * MMVQ_THREADS * self.arch.processors).into()),
         ];
         let schedule = Schedule {
             min_resident_blocks: (rounds > 1).then_some(resident),
