@@ -184,6 +184,7 @@ fn shared_bytes(module: &Module) -> usize {
             Code::Constant => operand(0),
             Code::TypeInt | Code::TypeFloat => operand(0).map(|bits| bits / 8),
             Code::TypeVector | Code::TypeArray => operand(0).zip(operand(1)).map(|(a, b)| a * b),
+            Code::TypeStruct => (0..global.operands.len()).map(operand).sum(),
             Code::TypePointer => operand(1),
             Code::Variable if global.operands[0] == StorageClass::Workgroup.into() => {
                 total += known[&global.result_type.unwrap()].next_multiple_of(16);
