@@ -5,6 +5,10 @@
 // dimensions for the scores, which they add up through shared memory, and a slice for the sums.
 // Keys and values are double-buffered in shared memory, KEYS at a time: one stage is copied
 // while the other is used. For wgmma, a team is one warp, KEYS is 64, and a tile is made of panels.
+//
+// A team's stage is so large that its copies, all started at once, would hold up the loads behind
+// them. So they are dealt out among the MMAs: the next keys among the scores', and the next values
+// among the sums'. Each of the two is a group of copies, awaited at one of the team's two barriers.
 #include "heads.cuh"
 #include "wgmma.cuh"
 
@@ -26,12 +30,30 @@ INLINE u32 member() { return warp() % TEAM; }
 INLINE u32 part() { return HEAD / TEAM; }
 INLINE u32 block_queries() { return THREADS / WARP / TEAM * 16; }
 
-// Adds up the scores of a team's parts, in order.
+// One of the places among which a tile's copies are dealt out.
+struct Turn {
+    u32 index = 0, count = 1;
+};
+
+INLINE bool has_groups() { return TEAM > 1 && ARCH >= 80; }
+
+INLINE void end_turn(Turn turn) {
+    if (has_groups() && turn.index + 1 == turn.count) cp_async_commit();
+}
+
+// Waits for the older of the two groups under way, or else for all copies.
+INLINE void await_tile() {
+    if (!has_groups()) return cp_async_wait();
+    cp_async_wait_group(1);
+    __syncthreads();
+}
+
+// Adds up the scores of a team's parts, in order. Afterwards the values have arrived.
 INLINE void add_parts(Float4 *scores) {
     Float4 *team = (Float4 *)key_tile(2) + (warp() - member()) * (KEYS / 8) * WARP + lane();
     UNROLL
     for (u32 n = 0; n < KEYS / 8; n++) team[(member() * (KEYS / 8) + n) * WARP] = scores[n];
-    __syncthreads();
+    await_tile();
     UNROLL
     for (u32 n = 0; n < KEYS / 8; n++) {
         scores[n] = team[n * WARP];
@@ -77,11 +99,15 @@ struct Flash {
     }
 
     // Starts on a tile of `len` of a cache's dimensions from `offset` on. Quantized ones are
-    // decoded on the way.
-    DEVICE void copy_tile(u8 *tile, Cache from, u32 offset, u32 len, u32 page, u32 first) const {
-        const u32 pieces = len / 8;
+    // decoded on the way. A copy that passes through registers takes only the first turn, so that
+    // its loads overlap.
+    DEVICE void copy_tile(u8 *tile, Cache from, u32 offset, u32 len, u32 page, u32 first,
+                          Turn turn) const {
+        const u32 pieces = len / 8, items = ceil_div(KEYS * pieces, THREADS);
+        const u32 turns = from.is_quantized() || ARCH < 80 ? 1 : turn.count;
         UNROLL
-        for (u32 i = 0; i < ceil_div(KEYS * pieces, THREADS); i++) {
+        for (u32 i = 0; i < items; i++) {
+            if (i * turns / items != turn.index) continue;
             const u32 item = i * THREADS + thread(), key = item / pieces, piece = item % pieces;
             const u32 index = block_x() * HEAD + offset + piece * 8;
             const u8 *cell = from.cell(page, min(max(first + key, begin), last));
@@ -96,7 +122,7 @@ struct Flash {
         }
     }
 
-    // Calls `meanwhile` as early as does not hold the tensor cores up.
+    // A lone warp calls `meanwhile` once, as early as does not hold the tensor cores up.
     template <class Work>
     DEVICE void score_keys(u32 stage, u32 first, Float4 *scores, Work meanwhile) const {
         if (WARPGROUPS) {
@@ -114,15 +140,16 @@ struct Flash {
                 wgmma_async((float *)scores, own[k], keys, k > 0, false);
             }
             wgmma_commit();
-            meanwhile();
+            meanwhile(Turn{});
             wgmma_wait(0);
             return pin((float *)scores, KEYS / 2);
         }
-        meanwhile();
+        if (TEAM == 1) meanwhile(Turn{});
         UNROLL
         for (u32 n = 0; n < KEYS / 8; n++) scores[n] = 0;
         UNROLL
         for (u32 k = 0; k < part() / 16; k++) {
+            if (TEAM > 1) meanwhile(Turn{k, part() / 16});
             UNROLL
             for (u32 n = 0; n < KEYS / 8; n += 2) {
                 Uint4 keys = load_b_fragments(key_tile(stage) + 8 * n * key_stride() +
@@ -172,7 +199,9 @@ struct Flash {
         for (u32 i = 0; i < SLICE / 2; i++) sums[i / 4][i % 4] *= factors[i % 4 / 2];
     }
 
-    DEVICE void add_values(u32 stage, const Float4 *weights) {
+    // Only a team calls `meanwhile`.
+    template <class Work>
+    DEVICE void add_values(u32 stage, const Float4 *weights, Work meanwhile) {
         Uint4 probabilities[MAX_KEYS / 16];
         UNROLL
         for (u32 k = 0; k < KEYS / 16; k++) {
@@ -199,6 +228,7 @@ struct Flash {
         for (u32 k = 0; k < KEYS / 16; k++) {
             UNROLL
             for (u32 n = 0; n < SLICE / 8; n += 2) {
+                if (TEAM > 1) meanwhile(Turn{k * (SLICE / 16) + n / 2, KEYS / 16 * (SLICE / 16)});
                 Uint4 values =
                     ldmatrix_trans(value_tile(stage) + (16 * k + lane() % 16) * value_stride() +
                                    2 * member() * SLICE + 16 * (n + lane() / 16));
@@ -248,28 +278,41 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
                              position(frame, flash.row_of(flash.own_query(1)))};
     flash.begin = first_seen(frame, flash.row_of(flash.first_query()), least);
     pages += sequence(frame, 0) * TABLE;
-    auto copy = [&](u32 stage, u32 page, u32 first) LAMBDA {
-        flash.copy_tile(key_tile(stage), key_cache(keys), 0, HEAD, page, first);
+    auto page_of = [&](u32 first) LAMBDA { return pages[min(first, last) / PAGE]; };
+    auto copy_keys = [&](u32 stage, u32 page, u32 first, Turn turn) LAMBDA {
+        flash.copy_tile(key_tile(stage), key_cache(keys), 0, HEAD, page, first, turn);
+    };
+    auto copy_values = [&](u32 stage, u32 page, u32 first, Turn turn) LAMBDA {
         flash.copy_tile(value_tile(stage), value_cache(values), block_z() * TEAM * SLICE,
-                        TEAM * SLICE, page, first);
+                        TEAM * SLICE, page, first, turn);
     };
     const u32 start = flash.begin / KEYS * KEYS, first_page = pages[start / PAGE];
     if (EARLY_POSITIONS) await_inputs();
-    copy(0, first_page, start);
+    copy_keys(0, first_page, start, {}), end_turn({});
+    copy_values(0, first_page, start, {}), end_turn({});
     flash.load_queries(queries);
-    u32 next_page = pages[min(start + KEYS, last) / PAGE];
+    u32 next_page = page_of(start + KEYS);
     ROLLED
     for (u32 first = start, stage = 0; first <= last; first += KEYS, stage ^= 1) {
-        cp_async_wait();
+        await_tile();
         if (WARPGROUPS) fence_shared();
+        const u32 next = first + KEYS, page = next_page;
+        if (TEAM > 1) next_page = page_of(first + 2 * KEYS);
         Float4 scores[MAX_KEYS / 8];
-        flash.score_keys(stage, first, scores, [&]() LAMBDA {
-            if (first + KEYS <= last) copy(stage ^ 1, next_page, first + KEYS);
-            next_page = pages[min(first + 2 * KEYS, last) / PAGE];
+        flash.score_keys(stage, first, scores, [&](Turn turn) LAMBDA {
+            if (next <= last) {
+                copy_keys(stage ^ 1, page, next, turn);
+                if (TEAM == 1) copy_values(stage ^ 1, page, next, turn);
+            }
+            if (TEAM == 1) next_page = page_of(first + 2 * KEYS);
+            end_turn(turn);
         });
         flash.softmax(scores, first, own_last,
                       first + KEYS - 1 > least || first < first_seen(frame, last_row, last));
-        flash.add_values(stage, scores);
+        flash.add_values(stage, scores, [&](Turn turn) LAMBDA {
+            if (next <= last) copy_values(stage ^ 1, page, next, turn);
+            end_turn(turn);
+        });
     }
     __syncthreads();
     flash.finish_queries();
