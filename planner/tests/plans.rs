@@ -177,6 +177,16 @@ fn a_layer_decodes_in_five_steps_or_with_many_norms_six() {
     assert_eq!([Norms::Few, Norms::Many].map(|norms| steps(4, norms) - steps(3, norms)), [5, 6]);
 }
 
+#[test]
+fn keeping_a_row_within_f16_takes_one_step() {
+    let per_layer = |disabled: &[String]| {
+        let plan =
+            |layers: usize| plan(capabilities(), Role::Prompt, layers, Norms::Many, disabled);
+        plan(4).unwrap().steps.len() - plan(3).unwrap().steps.len()
+    };
+    assert_eq!(per_layer(&[]), per_layer(&["scale-rows".into()]) + 1);
+}
+
 /// A matmul of each pixel's eight neighbours.
 fn convolution() -> Graph {
     let g = &Builder::default();

@@ -74,7 +74,7 @@ pub static PASSES: &[Pass] = {
         pass("kv-store", Rule(epilogue::kv_store), "write keys and values straight to the cache"),
         pass("epilogue", Rule(epilogue::other), "move any other elementwise step into its producer"),
         pass("head-norm", Rule(delta::head_norm), "normalize a recurrent layer's heads where they are made"),
-        pass("chain-norms", Rule(rows::continued), "reduce a row in the loop that computes it"),
+        pass("chain-norms", Rule(rows::continued), "reduce a row in the loop that computes it, and apply the result there"),
         pass("norm-quantize", Rule(quantize::after_norm), "quantize activations as they are normalized"),
         pass("activation-quantize", Rule(quantize::after_activation), "quantize activations where they are made"),
         pass("merge-siblings", Rule(siblings::matmuls), "run the matmuls of one input as one step"),

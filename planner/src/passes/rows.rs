@@ -22,7 +22,7 @@ pub(super) fn fuse(fusion: &Fusion, at: usize) -> Vec<Patch> {
             _ if consumer.operands().contains(&buffer) || fusion.is_quantized_input(buffer) => None,
             _ if rows.reductions.is_empty() => inline(consumer, store),
             Kernel::Rows(_) if fusion.step(producer).rows == fusion.step(at).rows => {
-                chain(consumer, rows, store).map(Kernel::Rows)
+                chain(consumer, rows, &rows.stores).map(Kernel::Rows)
             }
             _ => None,
         };
@@ -31,23 +31,30 @@ pub(super) fn fuse(fusion: &Fusion, at: usize) -> Vec<Patch> {
     fusion.reads(at).filter_map(absorb).collect()
 }
 
-/// Continues a row loop with the reductions of step `at`, although other steps read its result
-/// too. A norm, the residual sum that it feeds and the norm of that sum become one loop.
+/// Continues a row loop with step `at`, although other steps read its results too, if that step
+/// reduces the row again or applies a reduction to it. A norm, the residual sum that it feeds and
+/// the norm of that sum become one loop. So do finding a row's largest value and scaling by it.
 pub(super) fn continued(fusion: &Fusion, at: usize) -> Vec<Patch> {
     let consumer = fusion.step(at);
-    if fusion.reducing(at).is_none() {
-        return Vec::new();
-    }
     let absorb = |buffer: BufferId| {
         let producer =
             fusion.producer(buffer).filter(|&at| fusion.step(at).rows == consumer.rows)?;
         let Kernel::Rows(first) = &fusion.step(producer).kernel else { return None };
-        let store = first.stores.iter().find(|store| store.buffer == buffer && store.is_here())?;
-        let mut rows = chain(&consumer.kernel, first, store)?;
-        let needed = |store: &&Store| store.buffer != buffer || fusion.readers(buffer).len() > 1;
+        let is_read = |store: &&Store| fusion.readers(store.buffer).contains(&at);
+        let read = Vec::from_iter(first.stores.iter().filter(is_read).cloned());
+        let is_exact_temporary = |&Store { buffer, .. }: &Store| {
+            fusion.producer(buffer).is_some()
+                && matches!(fusion.plan[buffer].element, Element::Word(_))
+        };
+        // A reduction's result is stored once for its span, and so not at the loop's own column.
+        let reducer = if read.iter().all(Store::is_here) { at } else { producer };
+        if fusion.reducing(reducer).is_none() || !read.iter().all(is_exact_temporary) {
+            return None;
+        }
+        let mut rows = chain(&consumer.kernel, first, &read)?;
+        let needed = |store: &&Store| !is_read(store) || fusion.readers(store.buffer).len() > 1;
         rows.stores.extend(first.stores.iter().filter(needed).cloned());
-        matches!(fusion.plan[buffer].element, Element::Word(_))
-            .then(|| Patch { absorbed: vec![producer], kernel: without_repeats(rows) })
+        Some(Patch { absorbed: vec![producer], kernel: without_repeats(rows) })
     };
     fusion.reads(at).filter_map(absorb).collect()
 }
@@ -78,22 +85,23 @@ fn inline(consumer: &Kernel, store: &Store) -> Option<Kernel> {
 }
 
 /// Runs the producer's reductions ahead of the consumer's, if the two loop over the same spans
-/// and each column reads only what the producer stored within its span.
-fn chain(consumer: &Kernel, producer: &RowLoop, store: &Store) -> Option<RowLoop> {
-    let stored_at = [store.row.clone(), store.col.clone()];
-    let nearby = |[row, col]: &[Expr; 2]| {
+/// and each column reads only what the producer's `stores` left within its span.
+fn chain(consumer: &Kernel, producer: &RowLoop, stores: &[Store]) -> Option<RowLoop> {
+    let store_to = |buffer: BufferId| stores.iter().find(|store| store.buffer == buffer);
+    let is_target = |store: &Store, [row, col]: &[Expr; 2]| (row, col) == (&store.row, &store.col);
+    let is_nearby = |store: &Store, [row, col]: &[Expr; 2]| {
         store.is_here() && row.is(Var::Row) && is_within_span(producer.span, col)
     };
-    let aligned = consumer
-        .loads()
-        .iter()
-        .all(|(buffer, index)| *buffer != store.buffer || *index == stored_at || nearby(index));
+    let aligned = consumer.loads().iter().all(|(buffer, index)| {
+        store_to(*buffer).is_none_or(|store| is_target(store, index) || is_nearby(store, index))
+    });
     let earlier = producer.reductions.len();
     let Kernel::Rows(mut rows) = rewritten(consumer, |node| match node.node() {
         Node::Var(Var::Acc(n)) => Some(Var::Acc(earlier + n).into()),
-        Node::Load(buffer, index) if *buffer == store.buffer => {
-            Some(if *index == stored_at { store.value.clone() } else { value_at(store, index) })
-        }
+        Node::Load(buffer, index) => store_to(*buffer).map(|store| match is_target(store, index) {
+            true => store.value.clone(),
+            false => value_at(store, index),
+        }),
         _ => None,
     }) else {
         return None;
