@@ -28,8 +28,10 @@ pub(super) fn cases() -> Vec<Case> {
         Setup { types: [Q8_0, Q4_0], ..setup(5, 1, 576, 70, 1.0) },
     ];
     let batches = [Batch::decode(1), Batch::decode(3), Batch::prompt(37)];
-    // With many KV heads a row has few strands, each of which then takes several splits.
     let deep = [
+        // With one KV head a row has so many strands that their merge takes several turns.
+        (setup(4, 1, 64, 5300, 4.0), Batch::decode(1)),
+        // With many it has few, each of which then takes several splits.
         (setup(40, 20, 32, 7000, 4.0), Batch::decode(1)),
         (Setup { window: Some(4500), ..setup(32, 32, 32, 4700, 2.0) }, Batch::decode(3)),
     ];

@@ -18,9 +18,11 @@ const SOFTMAX_LANES: u32 = min(SPLIT / 4u, SUBGROUP);
 // An item is four dimensions of one query's sums. A record is all items, then each query's softmax.
 const ITEMS: u32 = QUERIES * SLICE / 4u;
 const RECORD: u32 = ITEMS + QUERIES;
-const_assert KEY_LANES <= SUBGROUP && VALUE_RUN >= 4u && ITEMS <= THREADS && QUERIES * SOFTMAX_LANES <= THREADS;
+// The records that a thread of the merge loads at once.
+const IN_FLIGHT: u32 = 8u;
+const_assert KEY_LANES <= SUBGROUP && VALUE_RUN >= 4u && MERGERS > 0u && MERGERS * ITEMS <= THREADS && QUERIES * SOFTMAX_LANES <= THREADS;
 
-// Queries while keys are scored; then each run of values' items; at the end, the results.
+// Queries while keys are scored; then each run of values' items; then the mergers' parts; at the end, the results.
 var<workgroup> tile: array<vec4<f32>, max(QUERIES * HEAD / 4u, ITEMS * THREADS / VALUE_LANES)>;
 var<workgroup> weights: array<vec4<f32>, QUERIES * SPLIT / 4u>;
 // For each query, its highest score and the sum of its weights.
@@ -158,10 +160,13 @@ fn attend(start: u32, served: u32, is_spread: bool) -> Part {
 fn with_split(all: Part) -> Part {
     var sums: vec4<f32>;
     for (var run: u32 = 0u; run < THREADS / VALUE_LANES; run++) { sums += tile[run * ITEMS + thread]; }
-    let softmax: vec2<f32> = softmaxes[thread / (SLICE / 4u)];
-    let top: f32 = max(all.softmax.x, softmax.x);
-    let factors: vec2<f32> = exp2(vec2(all.softmax.x, softmax.x) - top);
-    return Part(fma(sums, factors.yyyy, all.sums * factors.x), vec2(top, fma(softmax.y, factors.y, all.softmax.y * factors.x)));
+    return joined(all, Part(sums, softmaxes[thread / (SLICE / 4u)]));
+}
+
+fn joined(all: Part, next: Part) -> Part {
+    let top: f32 = max(all.softmax.x, next.softmax.x);
+    let factors: vec2<f32> = exp2(vec2(all.softmax.x, next.softmax.x) - top);
+    return Part(fma(next.sums, factors.yyyy, all.sums * factors.x), vec2(top, fma(next.softmax.y, factors.y, all.softmax.y * factors.x)));
 }
 
 fn fetch_queries(served: u32) -> Queries {
@@ -302,26 +307,38 @@ fn sum_values(own_values: Values, served: u32) {
     }
 }
 
-// Takes records eight at a time, to have their loads in flight together.
+// MERGERS threads share each item, and take turns at runs of records. The first joins their results.
 fn merge(first_record: u32, strands: u32) -> Part {
+    let item: u32 = thread % ITEMS;
+    let merger: u32 = thread / ITEMS;
     var all: Part = Part(vec4(0.0), vec2(UNSEEN, 0.0));
-    if thread >= ITEMS { return all; }
-    for (var first: u32 = 0u; first < strands; first += 8u) {
-        var parts: array<Part, 8>;
+    for (var first: u32 = merger * IN_FLIGHT; merger < MERGERS && first < strands; first += MERGERS * IN_FLIGHT) {
+        var parts: array<Part, IN_FLIGHT>;
         var top: f32 = all.softmax.x;
-        for (var i: u32 = 0u; i < 8u; i++) {
+        for (var i: u32 = 0u; i < IN_FLIGHT; i++) {
             let record: u32 = (first_record + min(first + i, strands - 1u)) * RECORD;
-            parts[i] = Part(workspace[record + thread], workspace[record + ITEMS + thread / (SLICE / 4u)].xy);
+            parts[i] = Part(workspace[record + item], workspace[record + ITEMS + item / (SLICE / 4u)].xy);
         }
-        for (var i: u32 = 0u; i < 8u; i++) { top = max(top, parts[i].softmax.x); }
+        for (var i: u32 = 0u; i < IN_FLIGHT; i++) { top = max(top, parts[i].softmax.x); }
         let own: f32 = exp2(all.softmax.x - top);
         all = Part(all.sums * own, vec2(top, all.softmax.y * own));
-        for (var i: u32 = 0u; i < 8u; i++) {
+        for (var i: u32 = 0u; i < IN_FLIGHT; i++) {
             let factor: f32 = select(0.0, exp2(parts[i].softmax.x - top), first + i < strands);
             all.sums = fma(parts[i].sums, vec4(factor), all.sums);
             all.softmax.y = fma(parts[i].softmax.y, factor, all.softmax.y);
         }
     }
+    if MERGERS == 1u || strands <= IN_FLIGHT { return all; }
+    if merger < MERGERS {
+        tile[2u * thread] = all.sums;
+        tile[2u * thread + 1u] = all.softmax.xyxy;
+    }
+    workgroupBarrier();
+    for (var other: u32 = 1u; other < MERGERS; other++) {
+        let at: u32 = 2u * (other * ITEMS + item);
+        all = joined(all, Part(tile[at], tile[at + 1u].xy));
+    }
+    workgroupBarrier();
     return all;
 }
 

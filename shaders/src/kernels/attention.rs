@@ -12,6 +12,10 @@ use crate::{Binding, Launch, Matrices, hooks};
 
 /// Two workgroups of decode attention for each processor of the largest cards.
 const ROW_STRANDS: usize = 256;
+/// The most threads that share an item of its merge. One of them must then join their results.
+const MAX_MERGERS: usize = 4;
+/// On AMD's GCN, a wide workgroup of it leaves a lane registers for so many dimensions of queries.
+const MAX_GCN_GROUP_WIDTH: usize = 1024;
 /// The keys in a tile of flash attention. They fix the order of its sums.
 const FLASH_KEYS: usize = 32;
 /// The subgroups that a workgroup of flash attention may have, and how many if none of those fits.
@@ -53,7 +57,8 @@ impl Job<'_> {
         // More threads shorten each one's chain of work, unless they leave no room for a whole
         // group of queries. Four keys or values take no more than a subgroup.
         let wide = device.wide_threads();
-        let wide_fits = heads.group * query_bytes(wide) <= device.shared_bytes;
+        let wide_fits = heads.group * query_bytes(wide) <= device.shared_bytes
+            && (device.subgroup < 64 || heads.group * heads.size <= MAX_GCN_GROUP_WIDTH);
         let useful = positions / 4 * device.subgroup.min(threads_per_partial);
         let threads = useful.min(if wide_fits { wide } else { THREADS });
         let partials = threads / threads_per_partial;
@@ -74,6 +79,7 @@ impl Job<'_> {
         let mut source = with_cache(self.source(kernel.threads()), attention, heads, "vec2<u32>");
         source.constants(&splits.constants());
         source.constants(&[
+            ("MERGERS", mergers(&heads, &kernel)),
             ("SPREAD_SPLITS", splits.spread_splits),
             ("VALUE_LANES", kernel.threads_per_partial),
             ("VALUE_RUN", kernel.order.run),
@@ -152,6 +158,14 @@ impl Job<'_> {
         };
         source.launch("attention-flash", grid)
     }
+}
+
+/// The threads that share the merging of four dimensions. They fix the order of its sums, and so
+/// follow the most queries that a workgroup serves in any batch. Each leaves two vectors in shared
+/// memory, which has one for each partial sum.
+fn mergers(heads: &Heads, kernel: &SplitKernel) -> usize {
+    let items = heads.group.min(kernel.max_queries) * heads.slice() / 4;
+    (kernel.threads() / items).min(kernel.order.partials / 2).min(MAX_MERGERS)
 }
 
 /// Adds the heads' sizes and the cache. Values in f16 are read as `value_vector`s.
