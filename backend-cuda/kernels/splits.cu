@@ -145,6 +145,7 @@ struct Warp {
 };
 
 // A warp takes every WARPS-th record, several at a time to have their loads in flight together.
+// Each load has a condition of its own, or the assembler would move it behind its sum's branch.
 INLINE Part merge_strands(void *records, u32 strands) {
     constexpr u32 MAX_EACH = 8 * MAX_SLICE / 8 / WARP, IN_FLIGHT = 4;
     const u32 each = ceil_div(items(), WARP);
@@ -155,8 +156,9 @@ INLINE Part merge_strands(void *records, u32 strands) {
         Part next[IN_FLIGHT];
         UNROLL
         for (u32 i = 0; i < together * each; i++) {
-            next[i] = Record::in(records, min(first + i / each * WARPS, strands - 1))
-                          .load(min(i % each * WARP + lane(), items() - 1), true);
+            const u32 strand = first + i / each * WARPS;
+            const u32 item = min(i % each * WARP + lane(), items() - 1);
+            if (strand < strands) next[i] = Record::in(records, strand).load(item, true);
         }
         UNROLL
         for (u32 i = 0; i < together * each; i++) {
