@@ -101,10 +101,12 @@ impl Job<'_> {
         let (input, prologue) = (&self.plan[matmul.input], matmul.prologue.as_ref());
         let prologue_bytes =
             prologue.map_or(0, |rows| reduction_bytes(rows) + input.element.size_of(rows.width));
-        // Rounds pay where they also share a prologue. Float weights need too many registers.
+        // Rounds pay where they also share a prologue. A full-width tile shares it enough, unless a
+        // resident grid can start early. Float weights need too many registers.
+        let rounds_pay = matvec.columns < WARP || self.arch.overlaps_launches();
         let resident = PROLOGUE_THREADS / matvec.threads();
         let (rounds, segments) = match prologue {
-            Some(_) if !matvec.f32_input => {
+            Some(_) if rounds_pay && !matvec.f32_input => {
                 self.rounds(&matvec.workgroups, matvec.results, resident)
             }
             _ => (1, matvec.workgroups.clone()),
