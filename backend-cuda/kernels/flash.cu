@@ -6,9 +6,9 @@
 // Keys and values are double-buffered in shared memory, KEYS at a time: one stage is copied
 // while the other is used. For wgmma, a team is one warp, KEYS is 64, and a tile is made of panels.
 //
-// A team's stage is so large that its copies, all started at once, would hold up the loads behind
-// them. So they are dealt out among the MMAs: the next keys among the scores', and the next values
-// among the sums'. Each of the two is a group of copies, awaited at one of the team's two barriers.
+// On mma.sync, a stage's copies, all started at once, would hold up the loads behind them. So they
+// are dealt out among the scores' MMAs. Larger teams have a second barrier, and deal the values out
+// among the sums' MMAs instead. Keys and values are then a group of copies each, awaited in turn.
 #include "heads.cuh"
 #include "wgmma.cuh"
 
@@ -122,7 +122,7 @@ struct Flash {
         }
     }
 
-    // A lone warp calls `meanwhile` once, as early as does not hold the tensor cores up.
+    // Calls `meanwhile` for each turn. On wgmma there is one, while the tensor cores work.
     template <class Work>
     DEVICE void score_keys(u32 stage, u32 first, Float4 *scores, Work meanwhile) const {
         if (WARPGROUPS) {
@@ -144,12 +144,11 @@ struct Flash {
             wgmma_wait(0);
             return pin((float *)scores, KEYS / 2);
         }
-        if (TEAM == 1) meanwhile(Turn{});
         UNROLL
         for (u32 n = 0; n < KEYS / 8; n++) scores[n] = 0;
         UNROLL
         for (u32 k = 0; k < part() / 16; k++) {
-            if (TEAM > 1) meanwhile(Turn{k, part() / 16});
+            meanwhile(Turn{k, part() / 16});
             UNROLL
             for (u32 n = 0; n < KEYS / 8; n += 2) {
                 Uint4 keys = load_b_fragments(key_tile(stage) + 8 * n * key_stride() +
@@ -297,14 +296,14 @@ SKELETON void flash(Frame *frame, u32 rows, const float *queries, const u8 *keys
         await_tile();
         if (WARPGROUPS) fence_shared();
         const u32 next = first + KEYS, page = next_page;
-        if (TEAM > 1) next_page = page_of(first + 2 * KEYS);
+        if (!WARPGROUPS) next_page = page_of(first + 2 * KEYS);
         Float4 scores[MAX_KEYS / 8];
         flash.score_keys(stage, first, scores, [&](Turn turn) LAMBDA {
             if (next <= last) {
                 copy_keys(stage ^ 1, page, next, turn);
                 if (TEAM == 1) copy_values(stage ^ 1, page, next, turn);
             }
-            if (TEAM == 1) next_page = page_of(first + 2 * KEYS);
+            if (WARPGROUPS) next_page = page_of(first + 2 * KEYS);
             end_turn(turn);
         });
         flash.softmax(scores, first, own_last,

@@ -155,6 +155,11 @@ impl MmqTile {
         self.warps_m * self.warps_n + self.loader_warps
     }
 
+    /// With one fragment for each warp, there are registers for deeper stages.
+    fn lone_depth(self) -> usize {
+        if self.fragments_m == 1 { self.max_depth.max(4) } else { self.max_depth }
+    }
+
     /// Two of the skeleton's `Stage`s. A decoded unit of weights is as large as one of the input.
     fn shared_bytes(self, input: Element, depth: usize) -> usize {
         2 * (self.m() + self.n()) * (input.size_of(depth * UNIT) + ROW_PADDING)
@@ -238,7 +243,9 @@ impl Job<'_> {
         let tile = self.step.choose(&tiles);
 
         let input = self.plan[matmul.input].element;
-        let mut depth = tile.max_depth;
+        // No other block covers the waits of one that has a multiprocessor to itself.
+        let is_alone = self.blocks(matmul, tile.m(), tile.n()) <= self.arch.processors;
+        let mut depth = if is_alone { tile.lone_depth() } else { tile.max_depth };
         let room = self.arch.shared_bytes - pair_bytes(matmul, tile.m());
         while depth > 1 && tile.shared_bytes(input, depth) > room {
             depth /= 2;
