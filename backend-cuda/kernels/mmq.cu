@@ -220,14 +220,18 @@ struct Mmq : Strips {
         for (u32 first = 0, stage = 0; first < UNITS; first += DEPTH, stage ^= 1) {
             cp_async_wait();
             const bool more = first + DEPTH < UNITS;
-            if (more) fetch_weights(first + DEPTH, loads);
+            if (more) {
+                if (EXPERTS) copy_input(Stage(stage ^ 1), first + DEPTH);
+                fetch_weights(first + DEPTH, loads);
+            }
             // With more than two units unrolled, their loads are hoisted until registers spill.
             ROLLED
             for (u32 pair = 0; pair < DEPTH; pair += 2) {
                 UNROLL
                 for (u32 i = 0; i < min(DEPTH, 2u); i++) {
-                    // Any earlier, the copies would hold up the first unit's loads.
-                    if (more && pair == 0 && i + 1 == min(DEPTH, 2u)) {
+                    // Any earlier, the copies would hold up the first unit's loads. Routed ones
+                    // need the head start, as they must look their rows up.
+                    if (!EXPERTS && more && pair == 0 && i + 1 == min(DEPTH, 2u)) {
                         copy_input(Stage(stage ^ 1), first + DEPTH);
                     }
                     if (!computes() || (UNITS % DEPTH != 0 && first + pair + i >= UNITS)) continue;
