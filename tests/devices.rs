@@ -53,7 +53,8 @@ fn short_submissions_change_no_bit() -> Outcome {
         session.generate(&sequence, &prompt())?.take(3).try_for_each(|token| token.map(drop))?;
         session.logits()
     };
-    assert_eq!(logits(LITTLE_WORK, None).unwrap(), logits(None, Some(80)).unwrap());
+    // The whole run comes first, to leave its kernels in the driver's cache.
+    assert_eq!(logits(None, Some(80)).unwrap(), logits(LITTLE_WORK, None).unwrap());
     assert!(logits(LITTLE_WORK, Some(80)).is_err(), "the run was not cut");
     Ok(())
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use whipcrack_core::backend::{Error, Kind};
+use whipcrack_shaders::Pushed;
 
 use crate::Checked;
 use crate::buffer::Buffer;
@@ -109,9 +110,8 @@ impl Recorder<'_> {
         let point = vk::PipelineBindPoint::COMPUTE;
         let [[left, top, front], [x, y, z]] =
             [piece.first, piece.groups].map(|axes| axes.map(|n| n as u32));
-        let rows = (rows as u32).to_ne_bytes();
-        // SAFETY: see `Recorder`. The set was made for the pipeline. Loading checked the grid, and let
-        // the pipeline start anywhere in it if it is ever cut.
+        let pushed: Pushed = [left, top, front, rows as u32];
+        // SAFETY: see `Recorder`. The set was made for the pipeline, and loading checked the grid.
         unsafe {
             self.device.cmd_bind_pipeline(self.raw, point, *pipeline.raw);
             self.device.cmd_bind_descriptor_sets(self.raw, point, *pipeline.layout, 0, &[set], &[]);
@@ -120,9 +120,9 @@ impl Recorder<'_> {
                 *pipeline.layout,
                 vk::ShaderStageFlags::COMPUTE,
                 0,
-                &rows,
+                bytemuck::bytes_of(&pushed),
             );
-            self.device.cmd_dispatch_base(self.raw, left, top, front, x, y, z);
+            self.device.cmd_dispatch(self.raw, x, y, z);
         }
     }
 

@@ -12,7 +12,7 @@ use whipcrack_core::backend::Error;
 use whipcrack_shaders::{Launch, Target};
 
 use crate::probe::Adapter;
-use crate::{Checked, Options, pace};
+use crate::{Checked, Options};
 
 pub(crate) struct Instance {
     pub entry: ash::Entry,
@@ -109,7 +109,7 @@ impl Gpu {
             allocator.map_err(|error| Error::Driver(error.to_string()))?,
         ));
         Ok(Arc::new(Self {
-            budget: options.submission_work.unwrap_or(pace::budget(&target)),
+            budget: options.budget(&target),
             rewrite: options.rewrite,
             explanations: adapter.explains.then(|| explanations::Device::new(&instance.raw, &raw)),
             submissions_left: options.lost_after.unwrap_or(usize::MAX).into(),

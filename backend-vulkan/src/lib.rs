@@ -58,6 +58,10 @@ impl Options {
     fn allow(&self, switch: &str) -> bool {
         self.disabled.iter().all(|name| name != switch)
     }
+
+    fn budget(&self, target: &Target) -> usize {
+        self.submission_work.unwrap_or(pace::budget(target))
+    }
 }
 
 /// The devices that can run plans. Those that cannot are logged, with the reason.
@@ -144,6 +148,10 @@ impl Vulkan {
         &self.target
     }
 
+    fn launches(&self, plan: &Plan) -> Vec<Vec<Launch>> {
+        program::all_launches(plan, &self.target, self.options.budget(&self.target))
+    }
+
     /// The device, or for a profile one that takes the same kernels.
     fn compiler(&self) -> Result<Arc<Gpu>, Error> {
         if let Some(gpu) = &self.gpu {
@@ -176,7 +184,7 @@ impl Backend for Vulkan {
     }
 
     fn footprint(&self, plans: &[Arc<Plan>]) -> usize {
-        let launches = plans.iter().flat_map(|plan| program::all_launches(plan, &self.target));
+        let launches = plans.iter().flat_map(|plan| self.launches(plan));
         Memory::of(plans).on_device()
             + launches.flatten().map(|launch| launch.workspace).max().unwrap_or(0)
     }
@@ -196,7 +204,7 @@ impl Backend for Vulkan {
     }
 
     fn emit(&self, plan: &Plan, language: &str) -> Option<Result<Vec<String>, Error>> {
-        let launches = program::all_launches(plan, &self.target);
+        let launches = self.launches(plan);
         let launches = program::distinct(launches.iter().flatten()).into_par_iter();
         let wgsl = |launch: &Launch| launch.source.clone();
         let spirv = |launch: &Launch| Ok(disassemble(&compile(launch, &self.target)?));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use whipcrack_core::backend::Error;
-use whipcrack_shaders::Launch;
+use whipcrack_shaders::{Launch, Pushed};
 
 use crate::Checked;
 use crate::buffer::Buffer;
@@ -42,10 +42,11 @@ impl Pipeline {
         let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
         // SAFETY: the planner kept the bindings within the device's limit.
         let set_layout = gpu.own(unsafe { gpu.raw.create_descriptor_set_layout(&info, None) })?;
-        let (sets, rows) =
-            ([*set_layout], [vk::PushConstantRange::default().stage_flags(STAGE).size(4)]);
-        let info =
-            vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&rows);
+        let pushed = vk::PushConstantRange::default().size(size_of::<Pushed>() as u32);
+        let (sets, pushed) = ([*set_layout], [pushed.stage_flags(STAGE)]);
+        let info = vk::PipelineLayoutCreateInfo::default()
+            .set_layouts(&sets)
+            .push_constant_ranges(&pushed);
         // SAFETY: the description is valid.
         let layout = gpu.own(unsafe { gpu.raw.create_pipeline_layout(&info, None) })?;
 

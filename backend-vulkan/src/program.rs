@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use whipcrack_core::backend::{Error, Filled};
 use whipcrack_core::expr::Codebook;
 use whipcrack_core::graph::Counts;
-use whipcrack_core::plan::{Allocation, Home, MAX_WORKGROUPS, Memory, Plan};
+use whipcrack_core::plan::{Allocation, Home, MAX_WORKGROUPS, Memory, Plan, Step};
 use whipcrack_core::tensor::Tensor;
 use whipcrack_lowering::Grid;
 use whipcrack_shaders::{Binding, Launch, Target};
@@ -50,9 +50,17 @@ enum Call<'a> {
     Timestamp(&'a Clock, usize),
 }
 
-/// The launches of each step.
-pub(crate) fn all_launches(plan: &Plan, target: &Target) -> Vec<Vec<Launch>> {
-    plan.steps.par_iter().map(|step| whipcrack_shaders::launches(plan, step, target)).collect()
+/// The launches of each step. Those that can exceed a submission's budget run in pieces.
+pub(crate) fn all_launches(plan: &Plan, target: &Target, budget: usize) -> Vec<Vec<Launch>> {
+    let launches = |step: &Step| {
+        let rows = step.rows.len(plan.capacity);
+        let paced = |launch: Launch| match Work::of(&launch, target).of_rows(rows) > budget {
+            true => launch.in_pieces(),
+            false => launch,
+        };
+        whipcrack_shaders::launches(plan, step, target).into_iter().map(paced).collect()
+    };
+    plan.steps.par_iter().map(launches).collect()
 }
 
 /// The first launch of each shader.
@@ -61,29 +69,11 @@ pub(crate) fn distinct<'a>(launches: impl Iterator<Item = &'a Launch>) -> Vec<&'
     launches.filter(|launch| seen.insert(&launch.source)).collect()
 }
 
-/// The shaders of which some launch can exceed a submission's budget.
-fn over_budget<'a>(
-    gpu: &Gpu,
-    plans: &[Arc<Plan>],
-    launches: &'a [Vec<Vec<Launch>>],
-) -> HashSet<&'a str> {
-    let mut sources: HashSet<&str> = HashSet::new();
-    for (plan, launches) in plans.iter().zip(launches) {
-        for (step, launches) in plan.steps.iter().zip(launches) {
-            let rows = step.rows.len(plan.capacity);
-            let work = |launch: &Launch| Work::of(launch, &gpu.target).of_rows(rows);
-            let long = launches.iter().filter(|launch| work(launch) > gpu.budget);
-            sources.extend(long.map(|launch| &launch.source[..]));
-        }
-    }
-    sources
-}
-
 impl Program {
     pub fn load(gpu: &Arc<Gpu>, plans: &[Arc<Plan>], filled: &Filled) -> Result<Self, Error> {
         let target = &gpu.target;
         let launches: Vec<Vec<Vec<Launch>>> =
-            plans.iter().map(|plan| all_launches(plan, target)).collect();
+            plans.iter().map(|plan| all_launches(plan, target, gpu.budget)).collect();
         let flat = || launches.iter().flatten().flatten();
         let workspace = flat().map(|launch| launch.workspace).max().unwrap_or(0);
         let counters = flat().map(|launch| launch.counters).max().unwrap_or(0);
@@ -103,14 +93,9 @@ impl Program {
         own.push((WORKSPACE, workspace, Home::Scratch(usize::MAX)));
         own.push((COUNTERS, 4 * counters, Home::State(String::new())));
 
-        let may_be_cut = over_budget(gpu, plans, &launches);
         let compile = |launch: &Launch| {
-            let flags = if may_be_cut.contains(&launch.source[..]) {
-                vk::PipelineCreateFlags::DISPATCH_BASE
-            } else {
-                Default::default()
-            };
-            Ok((launch.source.clone(), Arc::new(Pipeline::compile(gpu, launch, flags)?)))
+            let pipeline = Pipeline::compile(gpu, launch, vk::PipelineCreateFlags::empty())?;
+            Ok((launch.source.clone(), Arc::new(pipeline)))
         };
         let (pipelines, memory): (Result<HashMap<String, Arc<Pipeline>>, Error>, _) = rayon::join(
             || distinct(flat()).into_par_iter().map(compile).collect(),

@@ -42,6 +42,7 @@ pub(super) fn cases() -> Vec<Case> {
         case("qwen35moe", &[CachedFifths(3), DeviceLayers(1)]).only(is_card),
         case("gemma4moe", &[CachedFifths(3), DeviceLayers(0)]).only(is_card),
         case("llama", &[DeviceLayers(1)]).only(is_card),
+        case("qwen35", &[DeviceLayers(1)]).only(is_card),
     ];
     sums.chain(others).collect()
 }

@@ -11,10 +11,13 @@
 // subgroup takes: where NVIDIA's compiler cannot tell that, a shuffle costs it dozens of
 // instructions.
 
-var<immediate> batch_rows: u32;
+// The first workgroup of this piece of the grid, and then the rows of the batch.
+var<immediate> pushed: vec4<u32>;
 var<private> thread: u32;
 var<private> group_id: vec3<u32>;
 
+// Whether the grid may be dispatched in pieces.
+const IN_PIECES: bool = false;
 const UNIT: u32 = 32u;
 const LOWEST: f32 = -3.0e38f;
 
@@ -27,17 +30,18 @@ fn main(
     // Only an index made this way is sure to put neighbours in one subgroup.
     thread = (subgroup * SUBGROUP + lane) % THREADS;
     group_id = id;
+    if IN_PIECES { group_id += pushed.xyz; }
     load_levels();
     kernel();
 }
 
 fn row_count() -> u32 {
-    return select(batch_rows, 1u, ONE_ROW);
+    return select(pushed.w, 1u, ONE_ROW);
 }
 
 // Hides a bound from the compiler, which then keeps a loop rolled or a branch in place.
 fn opaque(bound: u32) -> u32 {
-    return bound + (batch_rows >> 31u);
+    return bound + (pushed.w >> 31u);
 }
 
 fn float_from_bits(bits: u32) -> f32 {

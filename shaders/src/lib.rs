@@ -26,7 +26,7 @@ pub use target::{F16Modes, Matrices, Shape, Subgroups, Target};
 use whipcrack_core::expr::{BufferId, Codebook};
 use whipcrack_lowering::{BindingOffsets, Grid};
 
-/// One dispatch of a shader. Its only push constant is the step's row count.
+/// One dispatch of a shader. Its push constants are [`Pushed`].
 #[derive(Clone, Debug)]
 pub struct Launch {
     /// The skeleton's name.
@@ -52,6 +52,21 @@ pub struct Launch {
     /// The most bytes that it reads from host memory.
     pub bus_bytes: usize,
 }
+
+impl Launch {
+    /// The same, with a shader that can run any box of the grid.
+    ///
+    /// `vkCmdDispatchBase` would need only a flag of the pipeline. But NVIDIA's driver leaves that flag
+    /// out of its cache's key, so a shader that once was compiled without it ignores the base.
+    pub fn in_pieces(self) -> Self {
+        let source = self.source.replacen("IN_PIECES: bool = false", "IN_PIECES: bool = true", 1);
+        Self { source, ..self }
+    }
+}
+
+/// The first workgroup on each axis, which only a launch [in pieces](Launch::in_pieces) reads, and then
+/// the step's row count.
+pub type Pushed = [u32; 4];
 
 /// The memory behind a storage binding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
