@@ -8,10 +8,17 @@
 // depends on their number alone.
 #include "heads.cuh"
 
-CONSTANT QUERIES, SPLIT, STRANDS, STRAND_STRIDE;
+CONSTANT QUERIES, SPLIT, STRANDS, STRAND_STRIDE, CROWDED;
 
 // A block's warps, and the keys that each takes at a time.
 constexpr u32 WARPS = 8, STEP = 16;
+
+// The blocks of a CROWDED grid queue for the multiprocessors. Those of the last strands go first:
+// short rows leave them idle, and they then pass while the step before this one still runs.
+INLINE u32 first_strand() { return CROWDED ? STRAND_STRIDE - 1 - block_z() : block_x(); }
+
+// Which queries of its row a block serves, and which slice of them.
+INLINE u32 row_task() { return CROWDED ? block_x() : block_z(); }
 
 // Part of a softmax, for eight dimensions of one query.
 struct Part {
@@ -178,18 +185,20 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
                      const u8 *all_values, const u32 *pages, void *workspace, u32 *counters) {
     if (!EARLY_POSITIONS) await_inputs();
     const u32 row = block_y();
-    const u32 first_head = block_z() / (HEAD / SLICE) * QUERIES;
-    const u32 slice = block_z() % (HEAD / SLICE) * SLICE;
+    const u32 first_head = row_task() / (HEAD / SLICE) * QUERIES;
+    const u32 slice = row_task() % (HEAD / SLICE) * SLICE;
     const u32 last = position(frame, row), begin = first_seen(frame, row, last);
     const u32 kv_head = first_head / GROUP;
     const u32 origin = begin / SPLIT * SPLIT, strands = min((last - origin) / SPLIT + 1, STRANDS);
+    // An idle block makes way at once, without waiting for its inputs.
+    if (CROWDED && first_strand() >= strands) return;
     const Cache keys = key_cache(all_keys), values = value_cache(all_values);
     pages += sequence(frame, row) * TABLE;
     auto page_of = [&](u32 first) LAMBDA { return pages[min(max(first, begin), last) / PAGE]; };
     auto is_seen = [&](u32 first) LAMBDA { return first <= last && first + STEP > begin; };
 
     // A warp's first keys start on their way from memory while the step before this one still runs.
-    const u32 start = origin + block_x() * SPLIT + warp() * STEP;
+    const u32 start = origin + first_strand() * SPLIT + warp() * STEP;
     u32 page = page_of(start);
     if (EARLY_POSITIONS) {
         auto prefetch_cells = [&](Cache cache) LAMBDA {
@@ -203,7 +212,7 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
         if (ARCH >= 90 && is_seen(start)) prefetch_cells(keys), prefetch_cells(values);
         await_inputs();
     }
-    if (block_x() >= strands) return;
+    if (first_strand() >= strands) return;
 
     // Every warp wants the same queries, in the same lanes.
     Uint4 *queries = (Uint4 *)Record::in(shared_memory, WARPS).start;
@@ -223,14 +232,14 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
     }
     __syncthreads();
 
-    const u32 task = row * (width() / SLICE / QUERIES) + block_z();
+    const u32 task = row * (width() / SLICE / QUERIES) + row_task();
     void *records = Record::in(workspace, u64(task) * STRANDS).start;
     const float own_sink = sink(frame, first_head + min(thread(), items() - 1) / (SLICE / 8));
     Part part;
     ROLLED
-    for (u32 strand = block_x(); strand < strands; strand += STRAND_STRIDE) {
+    for (u32 strand = first_strand(); strand < strands; strand += STRAND_STRIDE) {
         u32 first = origin + strand * SPLIT + warp() * STEP;
-        if (strand != block_x()) page = page_of(first);
+        if (strand != first_strand()) page = page_of(first);
         Warp own{};
         ROLLED
         while (first <= last) {
@@ -242,7 +251,7 @@ SKELETON void splits(Frame *frame, u32, const float *all_queries, const u8 *all_
             }
             first = next, page = next_page;
         }
-        if (strand != block_x()) __syncthreads();
+        if (strand != first_strand()) __syncthreads();
         own.store(Record::in(shared_memory, warp()));
         part = merge_warps();
         if (strands > 1 && thread() < items()) Record::in(records, strand).store(thread(), part);

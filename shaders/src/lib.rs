@@ -56,8 +56,8 @@ pub struct Launch {
 impl Launch {
     /// The same, with a shader that can run any box of the grid.
     ///
-    /// `vkCmdDispatchBase` would need only a flag of the pipeline. But NVIDIA's driver leaves that flag
-    /// out of its cache's key, so a shader that once was compiled without it ignores the base.
+    /// `vkCmdDispatchBase` would need only a flag of the pipeline. But with NVIDIA's driver 580, a
+    /// shader that its disk cache holds without that flag can give wrong results with it.
     pub fn in_pieces(self) -> Self {
         let source = self.source.replacen("IN_PIECES: bool = false", "IN_PIECES: bool = true", 1);
         Self { source, ..self }

@@ -146,12 +146,16 @@ impl Job<'_> {
         let splits = self.lowering.split_attention(heads, &kernel);
         let query_bytes =
             kernel.max_queries * Element::F16.size_of(heads.size.next_multiple_of(32));
+        let Grid { x: strands, z: tasks, .. } = splits.grid;
+        let is_crowded = strands * tasks * self.lowering.capacity() > self.arch.processors;
         let schedule = Schedule {
             shared_bytes: SPLIT_WARPS * splits.record_bytes + query_bytes,
-            constants: splits.constants().into(),
+            constants: [&splits.constants()[..], &[("CROWDED", is_crowded.into())]].concat(),
             workspace: splits.workspace,
             ..Schedule::new("splits", kernel.threads())
         };
-        (schedule, splits.grid)
+        // Blocks start in order of the last axis, so a crowded grid has its strands there.
+        let [x, z] = if is_crowded { [tasks, strands] } else { [strands, tasks] };
+        (schedule, Grid { x, z, ..splits.grid })
     }
 }
